@@ -1,0 +1,112 @@
+/** The interface between the runtime and hardware. A device knows steps and buffers, and nothing of tensors. */
+import type { HostBuffer } from '../core/host-buffer.ts';
+import type { Awaitable } from '../core/pacing.ts';
+import type { Step } from '../graph/step.ts';
+import type { Candidate, Form } from '../kernels/program.ts';
+
+export const DEVICE_KINDS = ['cpu', 'wasm', 'cuda', 'webgpu', 'opencl', 'coreml', 'remote'] as const;
+export type DeviceKind = (typeof DEVICE_KINDS)[number];
+
+/** Each device extends this with its own handle. */
+export interface DeviceBuffer {
+  readonly byteLength: number;
+}
+
+/** A compiled candidate. Each device extends this with its own code. */
+export interface Routine {
+  readonly forms: readonly Form<Routine>[];
+  /** Bytes of each scratch buffer. */
+  readonly scratch: readonly number[];
+}
+
+/** Facts read from the driver or processor, for people. `null` where it does not say. */
+export interface Hardware {
+  readonly computeUnits: number | null;
+  readonly clockMHz: number | null;
+  readonly cacheBytes: Readonly<Partial<Record<'l1' | 'l2' | 'l3' | 'shared', number>>>;
+  readonly vectorBytes: number | null;
+  readonly subgroupSize: number | null;
+  readonly maxWorkgroupSize: number | null;
+  /** Input precision and [m, n, k] tile of each tensor-core product. */
+  readonly tensorCores: readonly { readonly precision: string; readonly tile: readonly number[] }[];
+  readonly features: readonly string[];
+  /** Deviations from IEEE arithmetic that a probe found. */
+  readonly deviations: readonly string[];
+}
+
+export interface DeviceInfo {
+  readonly id: string;
+  readonly kind: DeviceKind;
+  readonly name: string;
+  /** Driver or engine version, instruction set and thread count: whatever makes old timings stale when it changes. */
+  readonly driver: string;
+  /** The chip that does the work: `host`, or the same string for one card under each API that reaches it. */
+  readonly chip: string;
+  /** The PCI address, such as `0000:3b:00.0`, by which sensors find the card. */
+  readonly pciBusId?: string;
+  /** Emulated on the CPU: used only when named. */
+  readonly software: boolean;
+  /** Its buffers are `HostBuffer`s, and it takes any `HostBuffer` as one, so nothing is ever uploaded to it. */
+  readonly sharesHostMemory: boolean;
+  readonly memoryBytes: number;
+  readonly maxBufferBytes: number;
+  readonly hardware: Hardware;
+}
+
+/**
+ * Calls take effect in order: once `write` or `launch` has returned (or its promise has resolved), later calls on this
+ * device see its result, and its buffers may be freed or reused on this device. A GPU may only have queued the work.
+ * Calls from several evaluations may be in flight at once. None holds the event loop for more than a few milliseconds.
+ *
+ * Failures are `OutOfMemoryError`, `DeviceError` or `DeviceLostError`. The failure of queued work is reported by
+ * every `read` or `finish` that could see its output.
+ */
+export interface Device<Buffer extends DeviceBuffer = DeviceBuffer, Code extends Routine = Routine> {
+  readonly info: DeviceInfo;
+
+  /**
+   * Every legal way to run the step here, lazily, and none if there is none. The first is the default: a good guess
+   * whose order of summation does not depend on the thread count. The rest follow with the most promising first.
+   */
+  candidates(step: Step): Iterable<Candidate>;
+
+  /** `candidate` is an object that `candidates(step)` yielded. Compiled code is freed once no routine refers to it. */
+  compile(step: Step, candidate: Candidate): Awaitable<Code>;
+
+  /** Uninitialised, and never empty. The runtime pools buffers, so one may be larger than the data in it. */
+  allocate(byteLength: number): Awaitable<Buffer>;
+
+  free(buffer: Buffer): void;
+
+  /** Copies all of `source` to the start of `buffer`. */
+  write(buffer: Buffer, source: HostBuffer): Awaitable<void>;
+
+  /** Fills `target` from the start of `buffer`. */
+  read(buffer: Buffer, target: HostBuffer): Awaitable<void>;
+
+  /**
+   * `buffers` are [output, ...step inputs, ...forms, ...scratch]. Both lists stay unchanged until the call settles.
+   * `onTimed` gets the time that the device spent on this launch alone, at the latest when a later `finish` settles.
+   */
+  launch(
+    routine: Code,
+    buffers: readonly Buffer[],
+    scalars: readonly number[],
+    onTimed?: (ms: number) => void,
+  ): Awaitable<void>;
+
+  /** Waits for the work queued so far. */
+  finish(): Awaitable<void>;
+
+  close(): Awaitable<void>;
+}
+
+export interface OpenOptions {
+  /** The most CPU threads to compute on; by default, as many as the process may use. */
+  readonly threads?: number;
+  /** A folder for what a device has to remember between processes. It may be missing or read-only. */
+  readonly cacheDir?: string;
+}
+
+/** Opens the devices of one kind, or throws a `DeviceUnavailableError` that says what is missing. */
+export type OpenDevices = (options: OpenOptions) => Awaitable<readonly Device[]>;

@@ -1,0 +1,50 @@
+/** Turns a step's formula into IR. Schedules decide where its leaves come from; the maths is the same everywhere. */
+import type { Formula, Term } from '../graph/step.ts';
+import type { Value } from '../ir/value.ts';
+import { applyElementwise } from '../ops/elementwise.ts';
+
+export type LeafTerm = Exclude<Term, { kind: 'apply' }>;
+
+/**
+ * Generates the term at position `root`, and whatever it needs that `known` does not hold yet.
+ * Terms computed on the way are added to `known`, so pass a copy when generating inside a nested block.
+ */
+export function evaluateTerm(
+  formula: Formula,
+  root: number,
+  leaf: (term: LeafTerm, position: number) => Value,
+  known: Map<number, Value> = new Map(),
+): Value {
+  let value = known.get(root);
+  if (value) return value;
+  const term = formula[root];
+  if (term.kind === 'apply') {
+    const args = term.args.map((arg) => evaluateTerm(formula, arg, leaf, known));
+    value = applyElementwise(term.op, args, formula[term.args[term.args.length - 1]].dtype, term.dtype);
+  } else {
+    value = leaf(term, root);
+  }
+  known.set(root, value);
+  return value;
+}
+
+/** For each term, whether it can differ along any of the axes from `firstAxis` on. Others can leave those loops. */
+export function variesFrom(formula: Formula, firstAxis: number): boolean[] {
+  const varies: boolean[] = [];
+  for (const term of formula) {
+    if (term.kind === 'apply') varies.push(term.args.some((arg) => varies[arg]));
+    else if ('strides' in term) varies.push(term.strides.slice(firstAxis).some((stride) => stride !== 0));
+    else varies.push(term.kind === 'anchor');
+  }
+  return varies;
+}
+
+/** The formula without its strides and offsets, as part of a kernel's key. */
+export function formulaKey(formula: Formula): string {
+  const describe = (term: Term): string => {
+    if ('op' in term) return `${term.op}(${term.args.join()})`;
+    if (term.kind === 'load') return `in${term.input}`;
+    return term.kind === 'scalar' ? `scalar${term.slot}` : term.kind;
+  };
+  return formula.map((term) => `${describe(term)}:${term.dtype}`).join(' ');
+}
