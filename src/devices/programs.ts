@@ -1,0 +1,101 @@
+/** What every device that runs generated kernels shares: turning a `Program` into a routine, compiling each kernel once. */
+import { type Awaitable, andThen } from '../core/pacing.ts';
+import type { Kernel } from '../ir/kernel.ts';
+import type { Form, Launch, Program } from '../kernels/program.ts';
+import type { Routine } from './device.ts';
+
+/** Kernels kept with no routine using them: more saves recompiling, fewer saves code memory. */
+const RECENT_KERNELS = 512;
+
+export interface Compiler<Code> {
+  compile(kernel: Kernel): Awaitable<Code>;
+  /** Runs from a finalizer, once neither the cache nor any `CompiledLaunch` can reach the code. It must not throw. */
+  free?(code: Code): void;
+}
+
+export interface CompiledKernel<Code> {
+  readonly code: Code;
+}
+
+/** Hold this, and not just its code, for as long as the code may run. */
+export interface CompiledLaunch<Code> extends Omit<Launch, 'build'> {
+  readonly kernel: CompiledKernel<Code>;
+}
+
+export interface CompiledProgram<Code> extends Routine {
+  readonly launches: readonly CompiledLaunch<Code>[];
+  readonly forms: readonly Form<CompiledProgram<Code>>[];
+}
+
+export class ProgramCache<Code> {
+  readonly #compiler: Compiler<Code>;
+  readonly #capacity: number;
+  /** Least recently used first. */
+  readonly #recent = new Map<string, Awaitable<CompiledKernel<Code>>>();
+  readonly #unreachable = new FinalizationRegistry<Code>((code) => {
+    if (!this.#closed) this.#compiler.free?.(code);
+  });
+  #closed = false;
+
+  constructor(compiler: Compiler<Code>, capacity: number = RECENT_KERNELS) {
+    this.#compiler = compiler;
+    this.#capacity = capacity;
+  }
+
+  /** Returns at once when every kernel is cached or the compiler is synchronous. */
+  compile(program: Program): Awaitable<CompiledProgram<Code>> {
+    const compileLaunch = (launch: Launch): Awaitable<CompiledLaunch<Code>> =>
+      andThen(this.kernel(launch), (kernel) => {
+        const { key, buffers, groups, threads } = launch;
+        return { key, kernel, buffers, arguments: launch.arguments, groups, threads };
+      });
+    const compileForm = (form: Form<Program>): Awaitable<Form<CompiledProgram<Code>>> =>
+      andThen(this.compile(form.maker), (maker) => ({ ...form, maker }));
+    return andThen(mapAll(program.launches, compileLaunch), (launches) =>
+      andThen(mapAll(program.forms, compileForm), (forms) => ({ launches, forms, scratch: program.scratch })),
+    );
+  }
+
+  kernel(source: Pick<Launch, 'key' | 'build'>): Awaitable<CompiledKernel<Code>> {
+    const kernel = this.#recent.get(source.key) ?? this.#build(source);
+    this.#recent.delete(source.key);
+    this.#recent.set(source.key, kernel);
+    for (const oldest of this.#recent.keys()) {
+      if (this.#recent.size <= this.#capacity) break;
+      this.#recent.delete(oldest);
+    }
+    return kernel;
+  }
+
+  /** For a device whose closing frees all of its code at once: `free` is not called again. */
+  close(): void {
+    this.#closed = true;
+    this.#recent.clear();
+  }
+
+  #build(source: Pick<Launch, 'key' | 'build'>): Awaitable<CompiledKernel<Code>> {
+    const { key } = source;
+    const compiled = andThen(this.#compiler.compile(source.build()), (code) => {
+      const kernel = { code };
+      if (this.#compiler.free) this.#unreachable.register(kernel, code);
+      return kernel;
+    });
+    if (compiled instanceof Promise) {
+      compiled.then(
+        (kernel) => this.#recent.has(key) && this.#recent.set(key, kernel),
+        () => this.#recent.delete(key),
+      );
+    }
+    return compiled;
+  }
+}
+
+/** The value that one of `Launch.arguments` has in a launch with these scalars. */
+export function resolveArgument(argument: Launch['arguments'][number], scalars: readonly number[]): number {
+  return typeof argument === 'number' ? argument : scalars[argument.scalar];
+}
+
+function mapAll<T, U>(items: readonly T[], start: (item: T) => Awaitable<U>): Awaitable<U[]> {
+  const started = items.map(start);
+  return started.some((result) => result instanceof Promise) ? Promise.all(started) : (started as U[]);
+}
