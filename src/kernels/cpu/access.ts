@@ -1,0 +1,87 @@
+/** Vector loads and stores along an axis of any stride, which never touch an element outside the lanes asked for. */
+import type { Builder } from '../../ir/builder.ts';
+import type { Memory } from '../../ir/kernel.ts';
+import type { Value, ValueLike } from '../../ir/value.ts';
+
+/** A flat element index. Its constant part is kept apart, to fold into the addressing mode. */
+export interface Address {
+  readonly index: Value;
+  readonly offset: number;
+}
+
+/** The lanes of a vector, of which only the first `count` may be live. `count` is at least 1. */
+export interface Span {
+  readonly lanes: number;
+  readonly count?: Value;
+}
+
+/** Larger constants could overflow a 32-bit displacement in bytes. */
+const MAX_FOLDED_OFFSET = 2 ** 24;
+
+export function range(length: number): number[] {
+  return Array.from({ length }, (_, position) => position);
+}
+
+export function advance({ index, offset }: Address, stride: Value, steps: ValueLike): Address {
+  const distance = stride.mul(steps);
+  // WebAssembly cannot fold a negative offset.
+  const folds = distance.constant !== undefined && distance.constant >= 0 && distance.constant < MAX_FOLDED_OFFSET;
+  return folds ? { index, offset: offset + distance.constant } : { index: index.add(distance), offset };
+}
+
+/** 0, 1, 2, … as `i32` lanes. */
+export function laneNumbers(builder: Builder, lanes: number): Value {
+  return builder.pack(range(lanes).map((lane) => builder.constant('i32', lane)));
+}
+
+/** Lanes past `count` repeat the last live one. */
+function laneAddresses(start: Address, stride: Value, { lanes, count }: Span): Address[] {
+  const last = count?.sub(1);
+  if (last) return range(lanes).map((lane) => (lane === 0 ? start : advance(start, stride, last.min(lane))));
+  const addresses = [start];
+  while (addresses.length < lanes) addresses.push(advance(addresses[addresses.length - 1], stride, 1));
+  return addresses;
+}
+
+/** Lanes past `count` hold arbitrary values. */
+export function loadAlong(memory: Memory, start: Address, stride: Value, span: Span): Value {
+  const { index, offset } = start;
+  const { builder } = index;
+  const { lanes } = span;
+  const count = span.count?.constant === lanes ? undefined : span.count;
+  if (lanes === 1 || stride.constant === 0) return builder.load(memory, index, { lanes, offset, splat: true });
+  if (stride.constant === 1) return builder.load(memory, index, { lanes, offset, count });
+  if (!count && stride.constant === -1) {
+    const forward = builder.load(memory, index.add(offset + 1 - lanes), { lanes });
+    return forward.shuffle(forward, range(lanes).reverse());
+  }
+  if (!count && stride.constant === 2) {
+    // The second vector starts one element early, so that it ends on the last one wanted.
+    const [low, high] = [0, lanes - 1].map((skip) => builder.load(memory, index, { lanes, offset: offset + skip }));
+    const evens = range(lanes).map((lane) => (2 * lane < lanes ? 2 * lane : 2 * lane + 1));
+    return low.shuffle(high, evens);
+  }
+  const addresses = laneAddresses(start, stride, { lanes, count });
+  return builder.pack(addresses.map((address) => builder.load(memory, address.index, { offset: address.offset })));
+}
+
+export function storeAlong(
+  memory: Memory,
+  start: Address,
+  stride: Value,
+  value: Value,
+  { lanes, count }: Span,
+  streaming = false,
+): void {
+  const { builder } = value;
+  if (lanes === 1 || stride.constant === 1) {
+    const partial = lanes === 1 ? undefined : count;
+    builder.store(memory, start.index, value, { lanes, offset: start.offset, count: partial, streaming });
+    return;
+  }
+  // Backwards, so that the last live lane overwrites the dead ones that share its address.
+  const addresses = laneAddresses(start, stride, { lanes, count });
+  for (const lane of range(lanes).reverse()) {
+    builder.store(memory, addresses[lane].index, value.lane(lane), { offset: addresses[lane].offset });
+  }
+}

@@ -1,0 +1,102 @@
+/** Evaluates a formula, a vector at a time, at points of its domain. */
+import type { Formula } from '../../graph/step.ts';
+import type { Builder } from '../../ir/builder.ts';
+import type { Value, ValueLike } from '../../ir/value.ts';
+import { decode } from '../../ops/storage.ts';
+import { evaluateTerm, type LeafTerm } from '../formula.ts';
+import type { Bound, FormulaSpec } from '../launch.ts';
+import type { CpuTarget } from '../target.ts';
+import { type Address, advance, laneNumbers, loadAlong, type Span } from './access.ts';
+
+/** Terms already generated, by position. */
+export type Known = ReadonlyMap<number, Value>;
+
+/** Lanes that run along one axis of the domain. */
+export interface Vector extends Span {
+  readonly axis: number;
+}
+
+/** The most lanes at which every term fits one register. */
+export function lanesFor(formula: Formula, { vectorBytes }: CpuTarget): number {
+  return vectorBytes / (formula.some(({ dtype }) => dtype === 'f64') ? 8 : 4);
+}
+
+/** A point of the domain, held as the address of each leaf. Move it axis by axis, so that loops share the outer sums. */
+export class Cursor {
+  readonly formula: Bound<FormulaSpec>;
+  readonly #addresses: readonly (Address | undefined)[];
+
+  private constructor(formula: Bound<FormulaSpec>, addresses: readonly (Address | undefined)[]) {
+    this.formula = formula;
+    this.#addresses = addresses;
+  }
+
+  /** `coordinates` may leave out the last axes, which are then 0. */
+  static at(formula: Bound<FormulaSpec>, coordinates: readonly ValueLike[] = []): Cursor {
+    const origin = formula.leaves.map(({ layout }) => layout && { index: layout.offset, offset: 0 });
+    return coordinates.reduce<Cursor>((cursor, by, axis) => cursor.moved(axis, by), new Cursor(formula, origin));
+  }
+
+  /** A constant distance along a contiguous axis costs no instruction. */
+  moved(axis: number, by: ValueLike): Cursor {
+    const addresses = this.formula.leaves.map(({ layout }, position) => {
+      const address = this.#addresses[position];
+      return layout && address && advance(address, layout.strides[axis], by);
+    });
+    return new Cursor(this.formula, addresses);
+  }
+
+  /** The last term, given the anchor's value here. It is not yet encoded for storing. */
+  result(vector: Vector, anchor?: Value, known: Known = new Map()): Value {
+    const { terms } = this.formula;
+    const all = new Map(known);
+    if (anchor) for (const [position, { kind }] of terms.entries()) if (kind === 'anchor') all.set(position, anchor);
+    return this.term(terms.length - 1, vector, all);
+  }
+
+  /** Adds what it generates to `known`, which must hold the anchor and reduce terms that `root` needs. */
+  term(root: number, vector: Vector, known: Map<number, Value>): Value {
+    const leaf = (term: LeafTerm, position: number): Value => this.#leaf(term, position, vector);
+    return evaluateTerm(this.formula.terms, root, leaf, known).splat(vector.lanes);
+  }
+
+  /**
+   * Generates, ahead of loops over `axes`, the terms that stay the same in them: those that need no anchor, and no
+   * reduce term outside `known`. The unused ones are dropped later.
+   */
+  hoisted(axes: readonly number[], vector: Vector, known: Known = new Map()): Map<number, Value> {
+    const all = new Map(known);
+    this.formula.terms.forEach((term, position) => {
+      if (term.kind === 'anchor' || term.kind === 'reduce' || all.has(position)) return;
+      if ('strides' in term && axes.some((axis) => term.strides[axis] !== 0)) return;
+      if (term.kind !== 'apply' || term.args.every((arg) => all.has(arg))) this.term(position, vector, all);
+    });
+    return all;
+  }
+
+  #leaf(term: LeafTerm, position: number, vector: Vector): Value {
+    const { memory, layout, value } = this.formula.leaves[position];
+    const address = this.#addresses[position];
+    if (value) return value.splat(vector.lanes);
+    if (!layout || !address) throw new TypeError(`kernel IR: the ${term.kind} term has no value here`);
+    const stride = layout.strides[vector.axis];
+    if (memory) return decode(loadAlong(memory, address, stride, vector), term.dtype);
+    const first = address.index.add(address.offset).convert('i32').splat(vector.lanes);
+    if (stride.constant === 0 || vector.lanes === 1) return first;
+    const lanes = laneNumbers(first.builder, vector.lanes);
+    return first.add(stride.constant === 1 ? lanes : lanes.mul(stride.convert('i32')));
+  }
+}
+
+/** The coordinates of the point that comes `flat`-th in row-major order. */
+export function coordinatesOf(builder: Builder, flat: ValueLike, shape: readonly Value[]): Value[] {
+  const coordinates: Value[] = [];
+  let rest = builder.index(flat);
+  for (let axis = shape.length - 1; axis > 0; axis--) {
+    const quotient = rest.div(shape[axis]);
+    coordinates[axis] = rest.sub(quotient.mul(shape[axis]));
+    rest = quotient;
+  }
+  if (shape.length > 0) coordinates[0] = rest;
+  return coordinates;
+}
