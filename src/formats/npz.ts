@@ -1,0 +1,171 @@
+/** NumPy's .npz: a zip archive of .npy files, stored or deflated. Entries stream into their buffers, checksummed. */
+import { type FileEntry, Reader, ZipReader, ZipWriter } from '@zip.js/zip.js/lib/zip-core-custom.js';
+import { FileError, messageOf, RidgepointError } from '../core/errors.ts';
+import type { HostAllocator, HostTensor } from '../core/host-buffer.ts';
+import { pace } from '../core/pacing.ts';
+import {
+  type ByteReader,
+  type ByteSink,
+  type ByteSource,
+  byteLengthOf,
+  naming,
+  piecesOf,
+  quote,
+  type Spans,
+  TRUNCATED,
+} from './bytes.ts';
+import { type FileTensor, MAX_TENSORS } from './elements.ts';
+import { encodeNpy, readNpy } from './npy.ts';
+
+const SUFFIX = '.npy';
+/** Deflate codes at most 258 bytes in two bits. */
+const DEFLATE_RATIO = 1032;
+/** The zip library reads the directory, and nothing else this large, in one piece. */
+const MAX_DIRECTORY_BYTES = 2 ** 26;
+/** A zip header counts a name's bytes in 16 bits. */
+const MAX_NAME_BYTES = 65_535;
+/** The earliest date that zip can hold, so that the same tensors always give the same bytes. */
+const FIXED_DATE = new Date(1980, 0, 1);
+
+class SourceReader extends Reader<ByteSource> {
+  readonly #source: ByteSource;
+
+  constructor(source: ByteSource) {
+    super(source);
+    this.#source = source;
+    this.size = source.size;
+  }
+
+  override async readUint8Array(position: number, length: number): Promise<Uint8Array> {
+    const available = position < 0 ? 0 : Math.max(0, Math.min(length, this.size - position));
+    if (available > MAX_DIRECTORY_BYTES) {
+      throw new FileError(`the zip directory is over the limit of ${MAX_DIRECTORY_BYTES} bytes`);
+    }
+    const bytes = new Uint8Array(available);
+    await this.#source.read(bytes, position);
+    return bytes;
+  }
+}
+
+async function unzipping<T>(work: () => Promise<T>): Promise<T> {
+  try {
+    return await work();
+  } catch (cause) {
+    if (cause instanceof RidgepointError) throw cause;
+    throw new FileError(`the zip archive is damaged, cut short or unsupported (${messageOf(cause)})`, { cause });
+  }
+}
+
+async function readEntry(entry: FileEntry, allocate: HostAllocator): Promise<FileTensor> {
+  const { readable, writable } = new TransformStream<Uint8Array, Uint8Array>();
+  const chunks = readable.getReader();
+  const unpacked = entry.getData(writable, { checkCrc32: true, useWebWorkers: false });
+  // An entry refused before its first byte leaves the stream open, and would leave the reader waiting.
+  unpacked.catch(() => chunks.cancel()).catch(() => {});
+  let chunk: Uint8Array = new Uint8Array(0);
+  let remaining = entry.uncompressedSize;
+  const reader: ByteReader = {
+    get remaining(): number {
+      return remaining;
+    },
+    async read(into: Uint8Array): Promise<void> {
+      remaining -= into.length;
+      for (let filled = 0; filled < into.length; await pace()) {
+        if (chunk.length === 0) {
+          const { value } = await chunks.read();
+          if (!value) throw await unpacked.then(() => new FileError(TRUNCATED));
+          chunk = value;
+        }
+        const length = Math.min(chunk.length, into.length - filled);
+        into.set(chunk.subarray(0, length), filled);
+        chunk = chunk.subarray(length);
+        filled += length;
+      }
+    },
+  };
+  try {
+    const tensor = await readNpy(reader, allocate);
+    if (remaining > 0) throw new FileError(`${remaining} bytes follow the array's data`);
+    while (!(await chunks.read()).done) await pace();
+    await unpacked;
+    return tensor;
+  } finally {
+    await chunks.cancel().catch(() => {});
+  }
+}
+
+/** The archive's arrays by name, once its directory is known to promise nothing absurd. */
+async function listArrays(source: ByteSource, maxBytes: number): Promise<Map<string, FileEntry>> {
+  const arrays = new Map<string, FileEntry>();
+  let count = 0;
+  let packedBytes = 0;
+  let unpackedBytes = 0;
+  // Names are only ever keys, never paths.
+  const archive = new ZipReader(new SourceReader(source), { filenameValidation: 'tolerant' });
+  for await (const entry of archive.getEntriesGenerator()) {
+    if (++count > MAX_TENSORS) throw new FileError(`the archive has over the limit of ${MAX_TENSORS} entries`);
+    await pace();
+    if (entry.directory) continue;
+    const { filename, compressedSize, uncompressedSize, compressionMethod } = entry;
+    if (!filename.endsWith(SUFFIX)) throw new FileError(`the archive holds ${quote(filename)}, which is no npy array`);
+    const name = filename.slice(0, -SUFFIX.length);
+    if (arrays.has(name)) throw new FileError(`the archive holds ${quote(filename)} twice`);
+    if (uncompressedSize > compressedSize * (compressionMethod === 0 ? 1 : DEFLATE_RATIO)) {
+      throw new FileError(`${quote(filename)} claims ${uncompressedSize} bytes, more than its ${compressedSize} hold`);
+    }
+    packedBytes += compressedSize;
+    unpackedBytes += uncompressedSize;
+    arrays.set(name, entry);
+  }
+  if (packedBytes > source.size) throw new FileError(`${TRUNCATED}, or its entries overlap`);
+  if (unpackedBytes > maxBytes) {
+    const growth = `its ${source.size} bytes unpack to ${unpackedBytes}, over the limit of ${maxBytes}`;
+    throw new FileError(`${growth}; pass a larger maxBytes if you trust it`);
+  }
+  return arrays;
+}
+
+export async function readNpz(
+  source: ByteSource,
+  allocate: HostAllocator,
+  maxBytes: number,
+): Promise<Map<string, FileTensor>> {
+  const tensors = new Map<string, FileTensor>();
+  for (const [name, entry] of await unzipping(() => listArrays(source, maxBytes))) {
+    tensors.set(name, await naming(`array ${quote(name)}`, () => unzipping(() => readEntry(entry, allocate))));
+  }
+  return tensors;
+}
+
+function streamOf(spans: Spans): ReadableStream<Uint8Array> {
+  const pieces = spans.flatMap((span) => [...piecesOf(span)]).values();
+  return new ReadableStream({
+    async pull(controller: ReadableStreamDefaultController<Uint8Array>): Promise<void> {
+      await pace();
+      const { value } = pieces.next();
+      if (value) controller.enqueue(value);
+      else controller.close();
+    },
+  });
+}
+
+/** Stores without compression, as `numpy.savez` does: deflate gains little on floats, and is ten times slower. */
+export async function writeNpz(tensors: ReadonlyMap<string, HostTensor>, sink: ByteSink): Promise<void> {
+  const archive = new ZipWriter(new WritableStream<Uint8Array>({ write: sink }), {
+    level: 0,
+    useWebWorkers: false,
+    extendedTimestamp: false,
+    lastModDate: FIXED_DATE,
+  });
+  for (const [name, tensor] of tensors) {
+    await naming(`array ${quote(name)}`, async () => {
+      if (name.includes('\0') || new TextEncoder().encode(name + SUFFIX).length > MAX_NAME_BYTES) {
+        throw new FileError('a zip archive cannot hold this name');
+      }
+      const spans = encodeNpy(tensor);
+      const content = { readable: streamOf(spans), size: byteLengthOf(spans) };
+      await archive.add(name + SUFFIX, content);
+    });
+  }
+  await archive.close();
+}
