@@ -1,5 +1,11 @@
 /** Every elementwise operation, once: its dtype rule, its cost and its formula in IR. */
 import { type DType, isFloat } from '../core/dtype.ts';
+import { elu, erf, gelu, geluTanh, leakyRelu, sigmoid, silu, softplus, tanh } from '../ir/maths/activations.ts';
+import { exp } from '../ir/maths/exponential.ts';
+import { log } from '../ir/maths/logarithm.ts';
+import { pow } from '../ir/maths/power.ts';
+import { normal, uniform } from '../ir/maths/random.ts';
+import { cos, sin } from '../ir/maths/trigonometry.ts';
 import type { Value } from '../ir/value.ts';
 import { narrow, REGISTER_TYPE } from './storage.ts';
 
@@ -46,6 +52,22 @@ export const ELEMENTWISE = {
   round: { rule: 'same', cost: 1, formula: (x) => (isInteger(x) ? x : x.round()) },
   sqrt: { rule: 'float', cost: 4, formula: (x) => x.sqrt() },
   relu: { rule: 'same', cost: 2, formula: (x) => maximum(x, x.like(0)) },
+  exp: { rule: 'float', cost: 14, formula: exp },
+  log: { rule: 'float', cost: 20, formula: log },
+  sin: { rule: 'float', cost: 26, formula: sin },
+  cos: { rule: 'float', cost: 24, formula: cos },
+  erf: { rule: 'float', cost: 28, formula: erf },
+  tanh: { rule: 'float', cost: 23, formula: tanh },
+  sigmoid: { rule: 'float', cost: 19, formula: sigmoid },
+  silu: { rule: 'float', cost: 19, formula: silu },
+  softplus: { rule: 'float', cost: 30, formula: softplus },
+  gelu: { rule: 'float', cost: 19, formula: gelu },
+  geluTanh: { rule: 'float', cost: 22, formula: geluTanh },
+  elu: { rule: 'float', cost: 18, formula: elu },
+  leakyRelu: { rule: 'float', cost: 3, formula: leakyRelu },
+  pow: { rule: 'number', cost: 100, formula: pow },
+  uniform: { rule: 'own', cost: 110, formula: uniform },
+  normal: { rule: 'own', cost: 150, formula: normal },
 } as const satisfies Record<string, Elementwise>;
 
 export type ElementwiseOp = keyof typeof ELEMENTWISE;
