@@ -1,0 +1,146 @@
+/**
+ * Multiplies one cache block, tile by tile, into sums in scratch. A strip of A stays in the first-level cache while it
+ * meets every panel of B, which waits in the second.
+ *
+ * Sums are padded to whole vectors, so no tile has a partial store, and the epilogue is generated once, not per register.
+ */
+import { roundUp } from '../../../core/shape.ts';
+import type { Memory } from '../../../ir/kernel.ts';
+import type { Value } from '../../../ir/value.ts';
+import { type Bound, type BufferSlot, fixed, size, type ValueSlot } from '../../launch.ts';
+import { addressesAlong, copyBlock, type Matrix, matrixFrom, plainPanels } from './copy.ts';
+import { type Lookahead, multiplyTile, type Panel } from './microkernel.ts';
+import type { Arithmetic, SumType } from './product.ts';
+import { type Tiling, widthOf } from './tiles.ts';
+import type { Workspace } from './workspace.ts';
+
+/** Steps per turn in whole tiles. */
+const UNROLL = 4;
+/** Rows of A copied at a time: whole tiles and whole cache lines of a transposed A, in little cache. */
+const STAGED_ROWS = 48;
+
+/** Scratch of which each thread has its own part. */
+export interface Private {
+  readonly memory: BufferSlot;
+  readonly length: ValueSlot;
+}
+
+const CACHE_LINE_ELEMENTS = 16;
+
+export function privateScratch(workspace: Workspace, element: SumType, length: number, owners: number): Private {
+  // The spare line takes the overrun of a last vector, and keeps neighbouring threads off each other's lines.
+  const padded = roundUp(length, CACHE_LINE_ELEMENTS) + CACHE_LINE_ELEMENTS;
+  return { memory: workspace.scratch(element, padded * owners), length: size(padded) };
+}
+
+/** A row length that is an odd number of cache lines, so that rows fall in different sets of the cache. */
+export function pitchFor(columns: number): number {
+  return roundUp(columns + CACHE_LINE_ELEMENTS, 2 * CACHE_LINE_ELEMENTS) - CACHE_LINE_ELEMENTS;
+}
+
+/** Room for rows of A that the microkernel cannot read well where they lie. */
+export interface Staging extends Private {
+  readonly pitch: ValueSlot;
+}
+
+export function stagingFor(
+  workspace: Workspace,
+  { type }: Arithmetic,
+  rows: number,
+  depth: number,
+  threads: number,
+): Staging {
+  // The pitch is a constant of the kernel, so it takes few values.
+  const pitch = pitchFor(roundUp(depth, 128));
+  return { ...privateScratch(workspace, type, Math.min(rows, STAGED_ROWS) * pitch, threads), pitch: fixed(pitch) };
+}
+
+export interface Sums {
+  readonly memory: Memory;
+  readonly start: Value;
+  readonly pitch: Value;
+  /** How far apart strips lie, per row. It is the pitch, or 0 where each strip is used up before the next. */
+  readonly stripPitch: Value;
+}
+
+export interface BlockWork {
+  readonly tiling: Tiling;
+  readonly rows: Value;
+  readonly columns: Value;
+  readonly depth: Value;
+  readonly a: Matrix;
+  readonly staging?: Bound<Staging>;
+  readonly sums: Sums;
+  /** Whether `sums` hold earlier terms to add to. */
+  readonly continues: Value;
+  /** B from `column` on. `live` is how many columns are left, at the right edge only. */
+  panelAt(column: Value, live?: Value): Panel;
+  lookahead?(row: Value, column: Value): Lookahead;
+  /** Called when `height` rows from `row` are done. Their sums begin at `start`. */
+  afterStrip?(row: Value, height: Value, start: Value): void;
+}
+
+/** The columns that whole tiles cover. The last of them may run up to a vector past the end, unless it is `strict`. */
+function tiledColumns(columns: Value, tiling: Tiling): Value {
+  const padded = columns.add(tiling.lanes - 1);
+  return padded.sub(padded.rem(widthOf(tiling)));
+}
+
+function multiplyStrip(work: BlockWork, row: Value, rows: number, a: Matrix, start: Value): void {
+  const { tiling, columns, depth, sums } = work;
+  const { builder } = depth;
+  const { lanes } = tiling;
+  const multiply = (column: Value, vectors: number, live?: Value): void => {
+    const unroll = rows === tiling.rows && vectors === tiling.vectors ? UNROLL : 1;
+    const options = { unroll, ahead: unroll > 1 ? work.lookahead?.(row, column) : undefined };
+    const tile = multiplyTile({ rows, vectors, lanes }, a, work.panelAt(column, live), depth, options);
+    const forEachSum = (use: (sum: (typeof tile)[0][0], index: Value, offset: number) => void): void =>
+      addressesAlong(start.add(column), sums.pitch, rows).forEach(({ index, offset }, inTile) => {
+        for (const [vector, sum] of tile[inTile].entries()) use(sum, index, offset + vector * lanes);
+      });
+    builder.branch(work.continues, () =>
+      forEachSum((sum, index, offset) => sum.set(sum.add(builder.load(sums.memory, index, { lanes, offset })))),
+    );
+    forEachSum((sum, index, offset) => builder.store(sums.memory, index, sum, { offset }));
+  };
+  // An edge as wide as a tile is there for its partial last vector.
+  const isStrict = tiling.edgeVectors === tiling.vectors;
+  const whole = isStrict ? columns.sub(columns.rem(widthOf(tiling))) : tiledColumns(columns, tiling);
+  builder.loop(0, whole, widthOf(tiling), (column) => multiply(column, tiling.vectors));
+  if (tiling.edgeVectors > 0)
+    builder.branch(whole.lt(columns), () => multiply(whole, tiling.edgeVectors, columns.sub(whole)));
+}
+
+export function multiplyBlock(work: BlockWork): void {
+  const { tiling, rows, depth, staging, sums } = work;
+  const { builder } = depth;
+  const multiplyRows = (from: Value, to: Value, a: Matrix): void =>
+    builder.loop(from, to, tiling.rows, (row) => {
+      const start = sums.start.add(row.mul(sums.stripPitch));
+      const strip = (height: number) => (): void =>
+        multiplyStrip(work, row, height, matrixFrom(a, row.sub(from)), start);
+      const height = rows.sub(row).min(tiling.rows);
+      if (tiling.edgeRows === 0) strip(tiling.rows)();
+      else builder.branch(height.eq(tiling.rows), strip(tiling.rows), strip(tiling.edgeRows));
+      work.afterStrip?.(row, height, start);
+    });
+  if (!staging) {
+    multiplyRows(builder.index(0), rows, work.a);
+    return;
+  }
+  const { memory, pitch } = staging;
+  const start = builder.builtin('thread').mul(staging.length);
+  const staged: Matrix = {
+    memory,
+    dtype: memory.element as SumType,
+    start,
+    rowStride: pitch,
+    columnStride: builder.index(1),
+  };
+  const group = STAGED_ROWS - (STAGED_ROWS % tiling.rows);
+  builder.loop(0, rows, group, (from) => {
+    const to = from.add(group).min(rows);
+    copyBlock(matrixFrom(work.a, from), plainPanels(memory, start, pitch, tiling.lanes), to.sub(from), depth);
+    multiplyRows(from, to, staged);
+  });
+}

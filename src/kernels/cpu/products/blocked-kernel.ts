@@ -1,0 +1,143 @@
+/** The kernels of the cache-blocked product. `blocked.ts` explains the scheme and chooses the sizes. */
+import type { Builder } from '../../../ir/builder.ts';
+import type { Value } from '../../../ir/value.ts';
+import type { Bound, BufferSlot, ValueSlot } from '../../launch.ts';
+import { coordinatesOf } from '../cursor.ts';
+import { type BlockWork, multiplyBlock, type Private, type Staging } from './block.ts';
+import { copyBlock, type Matrix, matrixFrom, type Panels, plainPanels } from './copy.ts';
+import { type EpilogueSpec, Outlet } from './epilogue.ts';
+import type { Tile } from './microkernel.ts';
+import { matrixAt, type OperandSpec, type SumType } from './product.ts';
+import { forEachItem, type Items } from './tasks.ts';
+import { type Tiling, widthOf } from './tiles.ts';
+
+/** Where the microkernel finds B. */
+export type SourceSpec =
+  | { readonly kind: 'inPlace'; readonly operand: OperandSpec; readonly hasPartialVector: boolean }
+  | { readonly kind: 'packed'; readonly operand: OperandSpec; readonly panels: Private }
+  | { readonly kind: 'prepacked'; readonly memory: BufferSlot };
+
+export interface BlockedSpec {
+  /** The blocks and the part of the depth that this launch covers. */
+  readonly pass: {
+    readonly firstBlock: ValueSlot;
+    readonly from: ValueSlot;
+    readonly to: ValueSlot;
+    readonly items: Items;
+  };
+  readonly tiling: Tiling;
+  /** [...batch, blocks down, blocks across] */
+  readonly grid: readonly ValueSlot[];
+  readonly whole: { readonly m: ValueSlot; readonly n: ValueSlot; readonly k: ValueSlot };
+  readonly block: { readonly m: ValueSlot; readonly n: ValueSlot; readonly k: ValueSlot };
+  readonly a: OperandSpec;
+  readonly staging?: Staging;
+  readonly b: SourceSpec;
+  readonly sums: Private & {
+    readonly pitch: ValueSlot;
+    readonly stripPitch: ValueSlot;
+    /** 1 if sums outlive the launch, and so belong to their block; 0 if they belong to the thread. */
+    readonly carried: ValueSlot;
+  };
+  /** Where the output is contiguous down the columns: room for the sums transposed. */
+  readonly turned?: Private & { readonly pitch: ValueSlot };
+  readonly epilogue: EpilogueSpec;
+}
+
+function panelsOf(memory: Panels['memory'], start: Value, depth: Value, tile: Tile): Panels {
+  const { vectors, lanes } = tile;
+  return { memory, start, rowStride: start.like(widthOf(tile)), panelStride: depth, vectors, lanes };
+}
+
+function panelReader({ memory, start, rowStride, panelStride }: Panels): BlockWork['panelAt'] {
+  const dtype = memory.element as SumType;
+  const columnStride = start.like(1);
+  return (column) => ({ memory, dtype, start: start.add(column.mul(panelStride)), rowStride, columnStride });
+}
+
+/** Makes the part of B at `corner` ready to read. */
+function prepare(spec: Bound<BlockedSpec>, corner: Value[], depth: Value, columns: Value): BlockWork['panelAt'] {
+  const { b, tiling } = spec;
+  if (b.kind === 'prepacked') {
+    const [from, column] = corner.slice(-2);
+    const start = column.mul(spec.whole.k).add(from.mul(widthOf(tiling)));
+    return panelReader(panelsOf(b.memory, start, spec.whole.k, tiling));
+  }
+  const source = matrixAt(b.operand, corner);
+  if (b.kind === 'inPlace') {
+    return (column, live) => ({
+      ...matrixFrom(source, 0, column),
+      lastCount: b.hasPartialVector ? live?.rem(tiling.lanes) : undefined,
+    });
+  }
+  const panels = panelsOf(b.panels.memory, depth.builder.builtin('thread').mul(b.panels.length), depth, tiling);
+  copyBlock(source, panels, depth, columns);
+  return panelReader(panels);
+}
+
+export function blockedProduct(builder: Builder, spec: Bound<BlockedSpec>): void {
+  const { pass, tiling, whole, block, turned } = spec;
+  const thread = builder.builtin('thread');
+  const [rowAxis, columnAxis] = [spec.grid.length - 2, spec.grid.length - 1];
+  forEachItem(builder, pass.items, builder.builtin('groupX'), (item) => {
+    const place = coordinatesOf(builder, item.add(pass.firstBlock), spec.grid);
+    const batch = place.slice(0, rowAxis);
+    const [top, left] = [place[rowAxis].mul(block.m), place[columnAxis].mul(block.n)];
+    const [rows, columns] = [whole.m.sub(top).min(block.m), whole.n.sub(left).min(block.n)];
+    const owner = thread.add(item.sub(thread).mul(spec.sums.carried));
+    const sums = { ...spec.sums, start: owner.mul(spec.sums.length) };
+    const outlet = Outlet.at(spec.epilogue, [...batch, top, left]);
+
+    builder.loop(pass.from, pass.to, block.k, (from) => {
+      const depth = pass.to.sub(from).min(block.k);
+      const writeStrip = (row: Value, height: Value, start: Value): void =>
+        builder.branch(from.add(depth).eq(whole.k), () =>
+          builder.loop(0, height, 1, (below) => {
+            const first = start.add(below.mul(sums.pitch));
+            outlet.moved(rowAxis, row.add(below)).writeRun(columnAxis, columns, sums.memory, first);
+          }),
+        );
+      multiplyBlock({
+        tiling,
+        rows,
+        columns,
+        depth,
+        a: matrixAt(spec.a, [...batch, top, from]),
+        staging: spec.staging,
+        sums,
+        continues: from.gt(0),
+        panelAt: prepare(spec, [...batch, from, left], depth, columns),
+        afterStrip: turned ? undefined : writeStrip,
+      });
+    });
+
+    if (!turned) return;
+    builder.branch(pass.to.eq(whole.k), () => {
+      const start = thread.mul(turned.length);
+      const dtype = sums.memory.element as SumType;
+      const source: Matrix = { ...sums, dtype, rowStride: builder.index(1), columnStride: sums.pitch };
+      copyBlock(source, plainPanels(turned.memory, start, turned.pitch, tiling.lanes), columns, rows);
+      builder.loop(0, columns, 1, (column) => {
+        outlet.moved(columnAxis, column).writeRun(rowAxis, rows, turned.memory, start.add(column.mul(turned.pitch)));
+      });
+    });
+  });
+}
+
+export interface PrepackSpec {
+  readonly tile: Tile;
+  readonly form: BufferSlot;
+  readonly b: OperandSpec;
+  /** [blocks down, blocks across] */
+  readonly grid: readonly ValueSlot[];
+  readonly whole: { readonly n: ValueSlot; readonly k: ValueSlot };
+  readonly block: { readonly n: ValueSlot; readonly k: ValueSlot };
+}
+
+/** Packs all of B, in panels of the whole depth. */
+export function prepack(builder: Builder, { tile, form, b, grid, whole, block }: Bound<PrepackSpec>): void {
+  const [down, across] = coordinatesOf(builder, builder.builtin('groupX'), grid);
+  const [from, left] = [down.mul(block.k), across.mul(block.n)];
+  const panels = panelsOf(form, left.mul(whole.k).add(from.mul(widthOf(tile))), whole.k, tile);
+  copyBlock(matrixAt(b, [from, left]), panels, whole.k.sub(from).min(block.k), whole.n.sub(left).min(block.n));
+}

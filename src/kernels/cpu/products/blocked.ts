@@ -1,0 +1,189 @@
+/**
+ * The cache-blocked product. A task owns a block of the output, and goes through the depth in chunks: it packs a chunk of
+ * B into panels that fit the second-level cache, then passes every strip of A over them. A is read where it lies when
+ * its rows are contiguous. Each chunk is summed from zero and then added on, which also keeps rounding errors small.
+ *
+ * Tasks have to be short, and blocks large to repay their packing. So a deep product takes several launches, each over a
+ * part of the depth, and the sums of a wave of blocks wait in scratch between them.
+ */
+import { ceilDivide, roundUp, sizeOf } from '../../../core/shape.ts';
+import { type BufferSlot, buffer, launchOf, size } from '../../launch.ts';
+import type { Launch } from '../../program.ts';
+import type { CpuTarget } from '../../target.ts';
+import { pitchFor, privateScratch, stagingFor } from './block.ts';
+import { type BlockedSpec, blockedProduct, type PrepackSpec, prepack, type SourceSpec } from './blocked-kernel.ts';
+import { epilogueCost, epilogueSpec } from './epilogue.ts';
+import type { Tile } from './microkernel.ts';
+import { arithmeticOf, columnStride, isStoredAsSummed, operandSpec, type Product, rowStride } from './product.ts';
+import { chooseBlock, evenPart, MAX_TASK_CYCLES, SCRATCH_BYTES, shareItems, threadsFor } from './tasks.ts';
+import { MAX_STRIDED_ROWS, multiplyCycles, stepCycles, tilingOf, widthOf } from './tiles.ts';
+import type { Workspace } from './workspace.ts';
+
+export interface Blocking {
+  readonly tile: Tile;
+  /** The most steps in one chunk. */
+  readonly depth: number;
+  /** The share of the second-level cache that a chunk of B may fill. */
+  readonly cacheShare: number;
+  readonly source: SourceSpec['kind'];
+  /** Whether to copy A even if it could be read where it lies. */
+  readonly stagesA: boolean;
+}
+
+/** Cycles per 32 bytes: to fetch from beyond the core's own caches, to copy, and to copy with a transposition. */
+const FETCH_CYCLES = 3;
+const COPY_CYCLES = 3;
+const TRANSPOSE_CYCLES = 6;
+/** Of starting a tile and storing its sums, per vector. */
+const TILE_CYCLES = 2.5;
+const BLOCK_CYCLES = 300;
+/** The most sums in a block. More repay packing better, and make fewer tasks of a wave. */
+const MAX_BLOCK_BYTES = 2 ** 19;
+/** A transposed block is read back at once, so it should still be in the second-level cache. */
+const MAX_TURNED_BYTES = 2 ** 16;
+const MAX_BLOCK_COLUMNS = 4096;
+
+export function mustStageA({ a, dtype, k }: Product, tile: Tile): boolean {
+  return (
+    !isStoredAsSummed(dtype) || tile.rows > MAX_STRIDED_ROWS || (columnStride(a) !== 1 && k > 1 && rowStride(a) === 1)
+  );
+}
+
+function isTurned({ output, n }: Product): boolean {
+  return columnStride(output) !== 1 && n > 1;
+}
+
+/** Estimates one block, over the whole depth. */
+export function blockCycles(
+  product: Product,
+  blocking: Blocking,
+  target: CpuTarget,
+): (rows: number, columns: number) => number {
+  const { k, b } = product;
+  const { tile, source } = blocking;
+  const arithmetic = arithmeticOf(product.dtype, target);
+  const perMultiply = multiplyCycles(arithmetic, target);
+  const share = arithmetic.bytes / 32;
+  const perA = share * (FETCH_CYCLES + (blocking.stagesA ? TRANSPOSE_CYCLES : 0));
+  const packing = columnStride(b) === 1 ? COPY_CYCLES : TRANSPOSE_CYCLES;
+  const perB = share * (FETCH_CYCLES + (source === 'packed' ? packing : 0));
+  const perVector = TILE_CYCLES * ceilDivide(k, blocking.depth) + epilogueCost(product.output.epilogue) / 2;
+  const perSum = perVector / tile.lanes + (isTurned(product) ? share * TRANSPOSE_CYCLES : 0);
+  return (rows, columns) =>
+    k * (stepCycles(tile, rows, columns, perMultiply) + rows * perA + columns * perB) +
+    rows * columns * perSum +
+    BLOCK_CYCLES;
+}
+
+/** B must be the same matrix throughout the batch. */
+function prepackedForm(product: Product, tile: Tile, workspace: Workspace, target: CpuTarget): BufferSlot {
+  const { dtype, n, k, b } = product;
+  const { type, bytes } = arithmeticOf(dtype, target);
+  const strides = b.strides.slice(-2);
+  const block = { k: 256, n: 16 * widthOf(tile) };
+  const grid = [ceilDivide(k, block.k), ceilDivide(n, block.n)];
+  const spec: PrepackSpec = {
+    tile: { ...tile, rows: 1 },
+    form: buffer(0, type, true),
+    b: operandSpec({ input: 0, strides, offset: b.offset }, dtype),
+    grid: grid.map(size),
+    whole: { n: size(n), k: size(k) },
+    block: { n: size(block.n), k: size(block.k) },
+  };
+  const launch = launchOf(prepack, spec, {
+    name: 'prepack',
+    dialect: target,
+    groups: [sizeOf(grid)],
+    threads: threadsFor(n * k, target),
+  });
+  return workspace.form(type, {
+    input: b.input,
+    key: `panels ${widthOf(tile)} ${dtype} ${k}x${n} ${strides} ${b.offset}`,
+    bytes: roundUp(n, widthOf(tile)) * k * bytes,
+    maker: { launches: [launch], forms: [], scratch: [] },
+  });
+}
+
+export function blockedLaunches(
+  product: Product,
+  blocking: Blocking,
+  workspace: Workspace,
+  target: CpuTarget,
+): Launch[] {
+  const { dtype, batch, m, n, k } = product;
+  const { tile, source } = blocking;
+  const arithmetic = arithmeticOf(dtype, target);
+  const { type, bytes, lanes } = arithmetic;
+  const width = widthOf(tile);
+  const depth = evenPart(k, blocking.depth, Math.min(blocking.depth, lanes));
+  const chunks = ceilDivide(k, depth);
+  const turns = isTurned(product);
+
+  const cycles = blockCycles(product, blocking, target);
+  const allCycles = sizeOf(batch) * cycles(m, n);
+  const mostColumns = Math.min((target.cacheBytes[1] * blocking.cacheShare) / (depth * bytes), MAX_BLOCK_COLUMNS);
+  const widest = evenPart(n, mostColumns, width);
+  const block = chooseBlock({
+    copies: sizeOf(batch),
+    rows: { length: m, unit: tile.rows, most: (turns ? MAX_TURNED_BYTES : MAX_BLOCK_BYTES) / (widest * bytes) },
+    columns: { length: n, unit: width, most: widest },
+    threads: threadsFor(allCycles, target),
+    mostCycles: MAX_TASK_CYCLES * chunks,
+    cycles,
+  });
+  const grid = [...batch, ceilDivide(m, block.rows), ceilDivide(n, block.columns)];
+  const blocks = sizeOf(grid);
+  const passDepth = depth * evenPart(chunks, (chunks * MAX_TASK_CYCLES) / block.cycles);
+  const carried = passDepth < k;
+
+  const pitch = pitchFor(block.columns);
+  const keepsBlock = chunks > 1 || turns;
+  const sumsLength = (keepsBlock ? block.rows : tile.rows) * pitch;
+  const ownBytes = ((carried ? 0 : sumsLength) + (source === 'packed' ? depth * block.columns : 0)) * bytes;
+  const threads = Math.min(blocks, threadsFor(allCycles, target, ownBytes));
+  const wave = carried ? evenPart(blocks, SCRATCH_BYTES / (sumsLength * bytes), threads) : blocks;
+
+  const operand = operandSpec(product.b, dtype);
+  const hasPartialVector = source === 'inPlace' && n % lanes !== 0;
+  const sourceSpec = (): SourceSpec => {
+    if (source === 'inPlace') return { kind: source, operand, hasPartialVector };
+    if (source === 'prepacked') return { kind: source, memory: prepackedForm(product, tile, workspace, target) };
+    return { kind: source, operand, panels: privateScratch(workspace, type, depth * block.columns, threads) };
+  };
+  const tiling = tilingOf(tile, m, n);
+  const turnedPitch = pitchFor(block.rows);
+  const { items } = shareItems(wave, block.cycles, threads);
+  const spec: BlockedSpec = {
+    pass: { firstBlock: size(0), from: size(0), to: size(k), items },
+    tiling: hasPartialVector && tiling.edgeVectors === 0 ? { ...tiling, edgeVectors: tile.vectors } : tiling,
+    grid: grid.map(size),
+    whole: { m: size(m), n: size(n), k: size(k) },
+    block: { m: size(block.rows), n: size(block.columns), k: size(depth) },
+    a: operandSpec(product.a, dtype),
+    staging: blocking.stagesA ? stagingFor(workspace, arithmetic, block.rows, depth, threads) : undefined,
+    b: sourceSpec(),
+    sums: {
+      ...privateScratch(workspace, type, sumsLength, carried ? Math.min(wave, blocks) : threads),
+      pitch: size(pitch),
+      stripPitch: size(keepsBlock ? pitch : 0),
+      carried: size(Number(carried)),
+    },
+    turned: turns
+      ? { ...privateScratch(workspace, type, block.columns * turnedPitch, threads), pitch: size(turnedPitch) }
+      : undefined,
+    epilogue: epilogueSpec(product.output, target),
+  };
+
+  // A huge product has thousands of passes. They differ only in `pass`, which makes the kernel's first arguments.
+  const template = launchOf(blockedProduct, spec, { name: 'blocked_product', dialect: target, groups: [], threads });
+  const launches: Launch[] = [];
+  for (let first = 0; first < blocks; first += wave) {
+    const count = Math.min(wave, blocks - first);
+    const groups = [ceilDivide(count, items.perTask.value as number)];
+    for (let from = 0; from < k; from += passDepth) {
+      const pass = [first, from, Math.min(k, from + passDepth), count];
+      launches.push({ ...template, groups, arguments: [...pass, ...template.arguments.slice(pass.length)] });
+    }
+  }
+  return launches;
+}

@@ -1,0 +1,123 @@
+/** Copies blocks of strided matrices into scratch, in the order and type that a microkernel reads. */
+import type { DType } from '../../../core/dtype.ts';
+import type { Builder } from '../../../ir/builder.ts';
+import type { Memory } from '../../../ir/kernel.ts';
+import type { Value, ValueLike } from '../../../ir/value.ts';
+import { decode } from '../../../ops/storage.ts';
+import { type Address, advance, loadAlong, range } from '../access.ts';
+import { transpose } from './shuffles.ts';
+
+export interface Matrix {
+  readonly memory: Memory;
+  readonly dtype: DType;
+  readonly start: Value;
+  readonly rowStride: Value;
+  readonly columnStride: Value;
+}
+
+/**
+ * Columns in panels of `vectors` vectors: element (row, column) of the panel that starts at column c lies at
+ * start + c × panelStride + row × rowStride + column. A `panelStride` of 1 makes it a plain matrix.
+ */
+export interface Panels {
+  readonly memory: Memory;
+  readonly start: Value;
+  readonly rowStride: Value;
+  readonly panelStride: Value;
+  readonly vectors: number;
+  readonly lanes: number;
+}
+
+export function plainPanels(memory: Memory, start: Value, rowStride: Value, lanes: number): Panels {
+  return { memory, start, rowStride, panelStride: start.like(1), vectors: 1, lanes };
+}
+
+export function matrixFrom(matrix: Matrix, row: ValueLike, column: ValueLike = 0): Matrix {
+  const start = matrix.start.add(matrix.rowStride.mul(row)).add(matrix.columnStride.mul(column));
+  return { ...matrix, start };
+}
+
+export function at(index: Value): Address {
+  return { index, offset: 0 };
+}
+
+/** Runs `body` on each whole vector of `length` elements, then on what is left with its `count`. */
+export function forEachVector(length: Value, lanes: number, body: (first: Value, count?: Value) => void): void {
+  const { builder } = length;
+  const rest = length.rem(lanes);
+  const whole = length.sub(rest);
+  builder.loop(0, whole, lanes, (first) => body(first));
+  builder.branch(rest.gt(0), () => body(whole, rest));
+}
+
+/** Reads along rows. With `exact`, nothing past the last column is written. */
+export function copyRows(source: Matrix, target: Panels, rows: Value, columns: Value, exact = false): void {
+  const { builder } = rows;
+  const { lanes, vectors } = target;
+  const { columnStride } = source;
+  const width = vectors * lanes;
+  const whole = columns.sub(columns.rem(width));
+  const move = (from: Address, to: Value, offset: number, count?: Value): void => {
+    const value = decode(loadAlong(source.memory, from, columnStride, { lanes, count }), source.dtype);
+    builder.store(target.memory, to, value, { offset, count: exact ? count : undefined });
+  };
+  builder.loop(0, rows, 1, (row) => {
+    const from = at(matrixFrom(source, row).start);
+    const to = target.start.add(row.mul(target.rowStride));
+    builder.loop(0, whole, width, (column) => {
+      const first = advance(from, columnStride, column);
+      const panel = to.add(column.mul(target.panelStride));
+      for (const vector of range(vectors)) move(advance(first, columnStride, vector * lanes), panel, vector * lanes);
+    });
+    builder.loop(whole, columns, lanes, (column) => {
+      const panel = to.add(whole.mul(target.panelStride)).add(column.sub(whole));
+      move(advance(from, columnStride, column), panel, 0, columns.sub(column).min(lanes));
+    });
+  });
+}
+
+/** Reads along columns, which are contiguous, and transposes squares. It writes no row past the last. */
+function copyColumns(builder: Builder, source: Matrix, target: Panels, rows: Value, columns: Value): void {
+  const { lanes } = target;
+  const width = target.vectors * lanes;
+  const copySquare = (column: Value, panel: Value, row: Value, count?: Value): void => {
+    const first = matrixFrom(source, row, column).start;
+    const live = columns.sub(column);
+    const loaded = range(lanes).map(() => builder.variable(builder.constant(target.memory.element as 'f32', 0, lanes)));
+    const load = (lane: number, { index, offset }: Address): void =>
+      loaded[lane].set(decode(builder.load(source.memory, index, { lanes, offset, count }), source.dtype));
+    builder.branch(
+      live.ge(lanes),
+      () => addressesAlong(first, source.columnStride, lanes).forEach((address, lane) => void load(lane, address)),
+      () => {
+        for (const lane of range(lanes - 1)) load(lane, advance(at(first), source.columnStride, live.sub(1).min(lane)));
+      },
+    );
+    const to = addressesAlong(panel.add(row.mul(target.rowStride)), target.rowStride, lanes);
+    transpose(loaded).forEach((value, lane) => {
+      const store = (): void => builder.store(target.memory, to[lane].index, value, { offset: to[lane].offset });
+      if (count) builder.branch(count.gt(lane), store);
+      else store();
+    });
+  };
+  builder.loop(0, columns, width, (first) => {
+    builder.loop(first, first.add(width).min(columns), lanes, (column) => {
+      const panel = target.start.add(first.mul(target.panelStride)).add(column.sub(first));
+      forEachVector(rows, lanes, (row, count) => copySquare(column, panel, row, count));
+    });
+  });
+}
+
+/** `length` addresses, `stride` apart. */
+export function addressesAlong(first: Value, stride: Value, length: number): Address[] {
+  const addresses = [at(first)];
+  while (addresses.length < length) addresses.push(advance(addresses[addresses.length - 1], stride, 1));
+  return addresses;
+}
+
+/** Copies and widens a block. Each row of the target is filled up to a whole vector, with arbitrary numbers. */
+export function copyBlock(source: Matrix, target: Panels, rows: Value, columns: Value): void {
+  const isTransposed = source.rowStride.constant === 1 && source.columnStride.constant !== 1;
+  if (isTransposed) copyColumns(rows.builder, source, target, rows, columns);
+  else copyRows(source, target, rows, columns);
+}

@@ -1,0 +1,151 @@
+/**
+ * A matrix with contiguous rows times a few vectors, as dot products: lanes run along the depth, and are added up at the
+ * end. The matrix is read once, several rows at a time, so this runs at the speed of memory.
+ */
+import { BYTES } from '../../../core/dtype.ts';
+import { ceilDivide, sizeOf } from '../../../core/shape.ts';
+import type { Builder } from '../../../ir/builder.ts';
+import type { Value } from '../../../ir/value.ts';
+import { decode, REGISTER_TYPE } from '../../../ops/storage.ts';
+import { type Bound, launchOf, size, type ValueSlot } from '../../launch.ts';
+import type { Launch } from '../../program.ts';
+import type { CpuTarget } from '../../target.ts';
+import { range } from '../access.ts';
+import { coordinatesOf } from '../cursor.ts';
+import { type Private, pitchFor, privateScratch } from './block.ts';
+import { copyBlock, type Matrix, matrixFrom, plainPanels } from './copy.ts';
+import { type EpilogueSpec, epilogueSpec, Outlet } from './epilogue.ts';
+import { multiplyAdd } from './microkernel.ts';
+import { arithmeticOf, matrixAt, type OperandSpec, operandSpec, type Product, rowStride } from './product.ts';
+import { sumLanes } from './shuffles.ts';
+import { evenPart, forEachItem, type Items, MAX_TASK_CYCLES, shareItems, threadsFor } from './tasks.ts';
+import type { Workspace } from './workspace.ts';
+
+export const MAX_DOT_COLUMNS = 4;
+/** Rows whose sums wait for the epilogue together. */
+const MAX_BLOCK_ROWS = 1024;
+const BYTES_PER_CYCLE = 6;
+const ROW_CYCLES = 4;
+/** Independent sums that hide the latency of an addition. */
+const CHAINS = 4;
+
+interface DotsSpec {
+  readonly items: Items;
+  /** [...batch, blocks of rows] */
+  readonly grid: readonly ValueSlot[];
+  readonly blockRows: ValueSlot;
+  readonly m: ValueSlot;
+  readonly k: ValueSlot;
+  readonly tile: { readonly rows: number; readonly columns: number; readonly lanes: number };
+  readonly a: OperandSpec;
+  readonly b: OperandSpec;
+  /** Room for the columns of B, if they are not contiguous. */
+  readonly gathered?: Private & { readonly pitch: ValueSlot };
+  readonly sums: Private & { readonly pitch: ValueSlot };
+  readonly epilogue: EpilogueSpec;
+}
+
+/** Each of `rowStarts` in `a` times each row of `b`. Returns the sums lane by lane, for each row of `b`. */
+function dotTile(tile: DotsSpec['tile'], a: Matrix, rowStarts: readonly Value[], b: Matrix, depth: Value): Value[][] {
+  const { builder } = depth;
+  const { rows, columns, lanes } = tile;
+  const chains = ceilDivide(CHAINS, rows * columns);
+  const zero = builder.constant(REGISTER_TYPE[a.dtype], 0, lanes);
+  const sums = range(columns).map(() => range(rows).map(() => range(chains).map(() => builder.variable(zero))));
+  const columnStarts = range(columns).map((column) => matrixFrom(b, column).start);
+  const accumulate = (step: Value, chain: number, count?: Value): void => {
+    const load = ({ memory, dtype }: Matrix, start: Value): Value =>
+      decode(builder.load(memory, start.add(step), { lanes, offset: chain * lanes, count }), dtype);
+    const held = columnStarts.map((start) => load(b, start));
+    rowStarts.forEach((start, row) => {
+      const passing = load(a, start);
+      for (const [column, vector] of held.entries()) {
+        const sum = sums[column][row][chain];
+        sum.set(multiplyAdd(passing, vector, sum));
+      }
+    });
+  };
+  const whole = depth.sub(depth.rem(chains * lanes));
+  builder.loop(0, whole, chains * lanes, (step) => {
+    for (const chain of range(chains)) accumulate(step, chain);
+  });
+  builder.loop(whole, depth, lanes, (step) => accumulate(step, 0, depth.sub(step).min(lanes)));
+  return sums.map((column) =>
+    column.map((chain) => chain.reduce<Value>((total, sum, at) => (at ? total.add(sum) : sum), zero)),
+  );
+}
+
+function dotProducts(builder: Builder, spec: Bound<DotsSpec>): void {
+  const { tile, k, sums, gathered } = spec;
+  const thread = builder.builtin('thread');
+  const rowAxis = spec.grid.length - 1;
+  const start = thread.mul(sums.length);
+  forEachItem(builder, spec.items, builder.builtin('groupX'), (item) => {
+    const place = coordinatesOf(builder, item, spec.grid);
+    const batch = place.slice(0, rowAxis);
+    const top = place[rowAxis].mul(spec.blockRows);
+    const rows = spec.m.sub(top).min(spec.blockRows);
+    const a = matrixAt(spec.a, [...batch, top]);
+    const given = matrixAt(spec.b, batch);
+    let b: Matrix = { ...given, rowStride: given.columnStride, columnStride: given.rowStride };
+    if (gathered) {
+      const panels = plainPanels(gathered.memory, thread.mul(gathered.length), gathered.pitch, tile.lanes);
+      copyBlock(b, panels, builder.index(tile.columns), k);
+      b = { ...panels, dtype: REGISTER_TYPE[b.dtype], columnStride: builder.index(1) };
+    }
+    builder.loop(0, rows, tile.rows, (row) => {
+      // Past the last row, a tile repeats it.
+      const rowStarts = range(tile.rows).map((below) => matrixFrom(a, row.add(below).min(rows.sub(1))).start);
+      dotTile(tile, a, rowStarts, b, k).forEach((byLane, column) => {
+        const index = start.add(sums.pitch.mul(column)).add(row);
+        for (const [at, sum] of sumLanes(byLane).entries())
+          builder.store(sums.memory, index, sum, { offset: at * tile.lanes });
+      });
+    });
+    const outlet = Outlet.at(spec.epilogue, [...batch, top]);
+    builder.loop(0, tile.columns, 1, (column) => {
+      outlet.moved(rowAxis + 1, column).writeRun(rowAxis, rows, sums.memory, start.add(column.mul(sums.pitch)));
+    });
+  });
+}
+
+/** Rows to read at once, the usual best first. */
+export function dotRows({ m, n }: Product, target: CpuTarget): number[] {
+  const most = Math.min(m, Math.floor((target.vectorRegisters - n - 2) / n));
+  return [...new Set([4, 8, 2, 1].map((rows) => Math.min(rows, most)))];
+}
+
+/** Of one row. */
+export function dotCycles({ dtype, n, k }: Product): number {
+  return (k * BYTES[dtype]) / BYTES_PER_CYCLE + n * ROW_CYCLES;
+}
+
+export function dotsLaunch(product: Product, rows: number, workspace: Workspace, target: CpuTarget): Launch {
+  const { dtype, batch, m, n, k } = product;
+  const { type, bytes, lanes } = arithmeticOf(dtype, target);
+  const gathers = rowStride(product.b) !== 1;
+  const cycles = sizeOf(batch) * m * dotCycles(product);
+  const threads = threadsFor(cycles, target, gathers ? n * k * bytes : 0);
+  const blockCycles = Math.min(MAX_TASK_CYCLES, threads > 1 ? cycles / (8 * threads) : cycles);
+  const blockRows = evenPart(m, Math.min(MAX_BLOCK_ROWS, blockCycles / dotCycles(product) + rows), rows);
+  const blocks = ceilDivide(m, blockRows);
+  const { items, tasks } = shareItems(sizeOf(batch) * blocks, blockRows * dotCycles(product), threads);
+  const lines = (length: number): DotsSpec['sums'] => {
+    const pitch = pitchFor(length);
+    return { ...privateScratch(workspace, type, n * pitch, threads), pitch: size(pitch) };
+  };
+  const spec: DotsSpec = {
+    items,
+    grid: [...batch, blocks].map(size),
+    blockRows: size(blockRows),
+    m: size(m),
+    k: size(k),
+    tile: { rows, columns: n, lanes },
+    a: operandSpec(product.a, dtype),
+    b: operandSpec(product.b, dtype),
+    gathered: gathers ? lines(k) : undefined,
+    sums: lines(blockRows + lanes),
+    epilogue: epilogueSpec(product.output, target),
+  };
+  return launchOf(dotProducts, spec, { name: 'dot_products', dialect: target, groups: [tasks], threads });
+}

@@ -1,0 +1,88 @@
+/** Turns finished sums into outputs, through the step's fused formula. */
+import type { Formula } from '../../../graph/step.ts';
+import type { Memory } from '../../../ir/kernel.ts';
+import type { Value } from '../../../ir/value.ts';
+import { ELEMENTWISE } from '../../../ops/elementwise.ts';
+import { encode, narrow } from '../../../ops/storage.ts';
+import {
+  type Bound,
+  type BufferSlot,
+  type FormulaSpec,
+  formulaSpec,
+  type LayoutSpec,
+  layoutSpec,
+} from '../../launch.ts';
+import type { CpuTarget } from '../../target.ts';
+import { type Address, advance, storeAlong } from '../access.ts';
+import { Cursor, type Known, lanesFor, type Vector } from '../cursor.ts';
+import { at, forEachVector } from './copy.ts';
+import { addressOf, type Destination } from './product.ts';
+
+export interface EpilogueSpec {
+  readonly formula: FormulaSpec;
+  readonly memory: BufferSlot;
+  readonly layout: LayoutSpec;
+  readonly lanes: number;
+}
+
+export function epilogueSpec(output: Destination, target: CpuTarget): EpilogueSpec {
+  const { epilogue, memory } = output;
+  return { formula: formulaSpec(epilogue), memory, layout: layoutSpec(output), lanes: lanesFor(epilogue, target) };
+}
+
+/** Roughly how many vector instructions it takes. */
+export function epilogueCost(epilogue: Formula): number {
+  return epilogue.reduce((cost, term) => cost + (term.kind === 'apply' ? ELEMENTWISE[term.op].cost : 1), 0);
+}
+
+/** A point of the output. */
+export class Outlet {
+  readonly #spec: Bound<EpilogueSpec>;
+  readonly #cursor: Cursor;
+  readonly #address: Address;
+
+  private constructor(spec: Bound<EpilogueSpec>, cursor: Cursor, address: Address) {
+    this.#spec = spec;
+    this.#cursor = cursor;
+    this.#address = address;
+  }
+
+  /** `coordinates` may leave out the last axes, which are then 0. */
+  static at(spec: Bound<EpilogueSpec>, coordinates: readonly Value[]): Outlet {
+    return new Outlet(spec, Cursor.at(spec.formula, coordinates), at(addressOf(spec.layout, coordinates)));
+  }
+
+  moved(axis: number, by: Value | number): Outlet {
+    const address = advance(this.#address, this.#spec.layout.strides[axis], by);
+    return new Outlet(this.#spec, this.#cursor.moved(axis, by), address);
+  }
+
+  /** Writes one vector of outputs from sums in a register. */
+  write(vector: Vector, sums: Value, known?: Known): void {
+    const { formula, memory, layout } = this.#spec;
+    const { terms } = formula;
+    const anchor = terms.slice(0, -1).find(({ kind }) => kind === 'anchor');
+    const result = this.#cursor.result(vector, anchor ? narrow(sums, anchor.dtype) : sums, known);
+    storeAlong(
+      memory,
+      this.#address,
+      layout.strides[vector.axis],
+      encode(result, terms[terms.length - 1].dtype),
+      vector,
+    );
+  }
+
+  /** Writes `length` outputs along `axis`. `sumsAt` gives the sums that many elements on. */
+  writeEach(axis: number, length: Value, sumsAt: (first: Value, lanes: number) => Value): void {
+    const { lanes } = this.#spec;
+    const known = this.#cursor.hoisted([axis], { axis, lanes });
+    forEachVector(length, lanes, (first, count) => {
+      this.moved(axis, first).write({ axis, lanes, count }, sumsAt(first, lanes), known);
+    });
+  }
+
+  /** As `writeEach`, from contiguous sums in scratch that can be read up to a whole vector. */
+  writeRun(axis: number, length: Value, memory: Memory, start: Value): void {
+    this.writeEach(axis, length, (first, lanes) => length.builder.load(memory, start.add(first), { lanes }));
+  }
+}

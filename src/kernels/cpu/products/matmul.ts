@@ -1,0 +1,189 @@
+/** The ways to run a matrix product, ranked by estimates that leave out the thread count. */
+import { BYTES } from '../../../core/dtype.ts';
+import { ceilDivide, roundUp, sizeOf } from '../../../core/shape.ts';
+import type { Candidate, Launch } from '../../program.ts';
+import type { CpuTarget } from '../../target.ts';
+import { type Blocking, blockCycles, blockedLaunches, mustStageA } from './blocked.ts';
+import { dotCycles, dotRows, dotsLaunch, MAX_DOT_COLUMNS } from './dots.ts';
+import { epilogueCost } from './epilogue.ts';
+import type { Tile } from './microkernel.ts';
+import { arithmeticOf, columnStride, isStoredAsSummed, type Product, rowStride, transposed } from './product.ts';
+import { MAX_INLINE_COST, smallCycles, smallLaunch, smallTiles } from './small.ts';
+import { splitLaunches } from './split.ts';
+import { SCRATCH_BYTES } from './tasks.ts';
+import { tileName, tilesFor, widthOf } from './tiles.ts';
+import type { Method, Workspace } from './workspace.ts';
+
+/** An algorithm with its choices made. It also runs products that differ only in their batch and depth. */
+interface Way extends Candidate {
+  /** For one matrix of the batch. */
+  readonly cycles: number;
+  /** How many threads one matrix could keep busy without splitting its depth. */
+  readonly breadth: number;
+  readonly mostDepth?: number;
+  launches(product: Product, workspace: Workspace): Launch[];
+}
+
+/** A strip of A this long leaves most of the first-level cache to B. */
+const CHUNK_BYTES = 1536;
+const CACHE_SHARE = 0.4;
+/** Rows of B that stream from memory side by side: as many as prefetchers follow. */
+const STREAMED_DEPTH = 8;
+/** Up to this many rows, packing B would cost more than multiplying by it. */
+const MAX_STREAMED_ROWS = 6;
+/** A packed copy doubles the memory of a weight, so it has to save this share of the time. */
+const FORM_GAIN = 0.04;
+/** A later tile of a list has to be estimated this much faster to go first. */
+const TILE_BIAS = 0.03;
+/** Keeps a task of dot products short, and their vectors in the second-level cache. */
+const MAX_DOT_DEPTH = 2 ** 16;
+/** A split aims at this many tasks whatever the machine, so that the order of summation is the same on all. */
+const SPLIT_BREADTH = 32;
+const MIN_PART_CYCLES = 2e5;
+const MIN_PART_DEPTH = 256;
+
+function smallWays(product: Product, target: CpuTarget): Way[] {
+  const { dtype, batch, m, n, k, a } = product;
+  const [firstLevel, secondLevel] = target.cacheBytes;
+  const bytes = k * n * BYTES[dtype];
+  if (bytes > secondLevel / 2 || epilogueCost(product.output.epilogue) > MAX_INLINE_COST) return [];
+  const isAwkward = !isStoredAsSummed(dtype) || (columnStride(a) !== 1 && m * k * BYTES[dtype] > firstLevel);
+  const slowdown = (isAwkward ? 2 : 1) * (bytes > firstLevel ? 1.5 : 1);
+  // Only a long batch of tiny matrices gains enough to compile for by default.
+  const specialises = sizeOf(batch) >= 1024 && m * n * k <= 512;
+  return smallTiles(product, target).flatMap((tile, rank) =>
+    [specialises, !specialises].map((specialised) => ({
+      family: 'matmul.small',
+      schedule: { tile: tileName(tile), specialised },
+      cycles: smallCycles(product, tile, target) * slowdown * (1 + rank * TILE_BIAS),
+      breadth: ceilDivide(m, 4 * tile.rows),
+      launches: (part) => [smallLaunch(part, tile, specialised, target)],
+    })),
+  );
+}
+
+function dotWays(product: Product, target: CpuTarget): Way[] {
+  if (product.n > MAX_DOT_COLUMNS || columnStride(product.a) !== 1) return [];
+  // Dot products are bound by memory, as every other way would be too, so they are compared by their arithmetic.
+  const { lanes } = arithmeticOf(product.dtype, target);
+  const cycles = product.m * product.n * (ceilDivide(product.k, lanes) + 4) + 100;
+  return dotRows(product, target).map((rows) => ({
+    family: 'matmul.dots',
+    schedule: { rows },
+    cycles: Math.min(cycles, product.m * dotCycles(product) + 100),
+    breadth: ceilDivide(product.m, 16),
+    mostDepth: MAX_DOT_DEPTH,
+    launches: (part, workspace) => [dotsLaunch(part, rows, workspace, target)],
+  }));
+}
+
+function blockedWay(product: Product, blocking: Blocking, bias: number, target: CpuTarget): Way {
+  const { m, n } = product;
+  const { tile, depth, cacheShare, source, stagesA } = blocking;
+  const streams = source === 'inPlace' && m <= MAX_STREAMED_ROWS;
+  // A block's operands are fetched once for it, so the estimate takes a block of the usual size.
+  const [rows, columns] = [Math.min(m, 80 * tile.rows), Math.min(n, roundUp(streams ? 4096 : 256, widthOf(tile)))];
+  return {
+    family: streams ? 'matmul.streamed' : `matmul.${source}`,
+    schedule: { tile: tileName(tile), depth, cacheShare, stagesA },
+    cycles: blockCycles(product, blocking, target)(rows, columns) * (m / rows) * (n / columns) * bias,
+    breadth: streams ? ceilDivide(n, 4096) : ceilDivide(m, 48) * ceilDivide(n, 64),
+    launches: (part, workspace) => {
+      const lostItsForm = source === 'prepacked' && !part.b.reused;
+      return blockedLaunches(part, lostItsForm ? { ...blocking, source: 'packed' } : blocking, workspace, target);
+    },
+  };
+}
+
+function blockedWays(product: Product, target: CpuTarget, varied: boolean): Way[] {
+  const { dtype, m, n, k, b } = product;
+  const arithmetic = arithmeticOf(dtype, target);
+  const waysOf = (tile: Tile, rank: number): Way[] => {
+    const usual = {
+      tile,
+      depth: CHUNK_BYTES / arithmetic.bytes,
+      cacheShare: CACHE_SHARE,
+      stagesA: mustStageA(product, tile),
+    };
+    const bias = 1 + rank * TILE_BIAS;
+    const bases: [Blocking, number][] = [[{ ...usual, source: 'packed' }, bias]];
+    const isShared = b.strides.slice(0, -2).every((stride) => stride === 0);
+    if (b.reused && isShared && n >= widthOf(tile) / 2)
+      bases.push([{ ...usual, source: 'prepacked' }, bias + FORM_GAIN]);
+    if (columnStride(b) === 1) {
+      const isCached = k * Math.abs(rowStride(b)) * BYTES[dtype] <= target.cacheBytes[0];
+      if (m <= MAX_STREAMED_ROWS && !isCached)
+        bases.push([{ ...usual, source: 'inPlace', depth: STREAMED_DEPTH }, bias / 2]);
+      else if (isCached || m <= 8 * tile.rows)
+        bases.push([{ ...usual, source: 'inPlace' }, isCached ? bias : 2 * bias]);
+    }
+    const variations = (base: Blocking): Blocking[] => [
+      ...[2 / 3, 4 / 3, 2].map((scale) => ({ ...base, depth: roundUp(base.depth * scale, 4) })),
+      ...[0.2, 0.6].map((cacheShare) => ({ ...base, cacheShare })),
+      ...(base.stagesA ? [] : [{ ...base, stagesA: true }]),
+    ];
+    return bases.flatMap(([base, factor]) =>
+      (varied ? variations(base) : [base]).map((blocking) => blockedWay(product, blocking, factor, target)),
+    );
+  };
+  return tilesFor(m, arithmetic, target).flatMap(waysOf);
+}
+
+function bothOrientations(product: Product, list: (oriented: Product) => Way[]): Way[] {
+  const swapped = list(transposed(product)).map(
+    (way): Way => ({
+      ...way,
+      schedule: { ...way.schedule, swapped: true },
+      cycles: way.cycles * (1 + TILE_BIAS),
+      launches: (part, workspace) => way.launches(transposed(part), workspace),
+    }),
+  );
+  return [...list(product), ...swapped];
+}
+
+function ranked(ways: Way[]): Way[] {
+  return ways.sort((first, second) => first.cycles - second.cycles);
+}
+
+/** How many parts to cut the depth into, to reach `breadth` tasks. */
+function partsFor(product: Product, way: Way, breadth: number): number {
+  const { dtype, batch, m, n, k } = product;
+  const matrices = sizeOf(batch);
+  const affordable = SCRATCH_BYTES / 2 / (matrices * m * n * Math.max(BYTES[dtype], 4));
+  const useful = Math.min(breadth / (matrices * way.breadth), way.cycles / MIN_PART_CYCLES, k / MIN_PART_DEPTH);
+  const needed = ceilDivide(k, way.mostDepth ?? k);
+  return Math.max(1, Math.floor(Math.min(affordable, Math.max(useful >= 4 ? useful : 1, needed))));
+}
+
+function methodOf(product: Product, way: Way, breadth: number, target: CpuTarget): Method {
+  const parts = partsFor(product, way, breadth);
+  const depth = roundUp(product.k / parts, 64);
+  return {
+    family: way.family,
+    schedule: breadth === SPLIT_BREADTH ? way.schedule : { ...way.schedule, splitTasks: breadth },
+    launches: (workspace) =>
+      parts === 1
+        ? way.launches(product, workspace)
+        : splitLaunches(product, depth, (part) => way.launches(part, workspace), workspace, target),
+  };
+}
+
+/** Ways estimated to be this many times slower than the best are not worth timing. */
+const HOPELESS = 3;
+
+export function* matmulMethods(product: Product, target: CpuTarget): Generator<Method> {
+  const usual = (oriented: Product): Way[] => [...dotWays(oriented, target), ...blockedWays(oriented, target, false)];
+  const ways = ranked([...smallWays(product, target), ...bothOrientations(product, usual)]);
+  const [best] = ways;
+  function* promising(list: Way[], factor: number): Generator<Method> {
+    for (const way of list) if (way.cycles <= best.cycles * factor) yield methodOf(product, way, SPLIT_BREADTH, target);
+  }
+  yield* promising(ways, HOPELESS);
+  const seen = new Set([partsFor(product, best, SPLIT_BREADTH)]);
+  for (const breadth of [1, 8, 128]) {
+    const parts = partsFor(product, best, breadth);
+    if (!seen.has(parts)) yield methodOf(product, best, breadth, target);
+    seen.add(parts);
+  }
+  yield* promising(ranked(bothOrientations(product, (oriented) => blockedWays(oriented, target, true))), 1.25);
+}

@@ -1,0 +1,111 @@
+/**
+ * The innermost loop of every product: a tile of sums held in registers. Each step broadcasts one column of A, loads one
+ * row of B, and adds their outer product, so r + v loads feed r × v multiply-adds.
+ */
+import type { Memory } from '../../../ir/kernel.ts';
+import type { Value, Variable } from '../../../ir/value.ts';
+import { decode, REGISTER_TYPE } from '../../../ops/storage.ts';
+import { type Address, advance, range } from '../access.ts';
+import { addressesAlong, at, type Matrix } from './copy.ts';
+
+export interface Tile {
+  readonly rows: number;
+  readonly vectors: number;
+  readonly lanes: number;
+}
+
+/** The rows of B under one tile. Columns are contiguous, unless the tile has one lane. */
+export interface Panel extends Matrix {
+  /** In place of `rowStride`: each row's distance from `start`. */
+  readonly rowOffsets?: { readonly memory: Memory; readonly start: Value };
+  /** The live lanes of the last vector, where the rest may not be read. */
+  readonly lastCount?: Value;
+}
+
+/** Memory that a later tile will read: each step of this one prefetches `pace` elements further into it. */
+export interface Lookahead {
+  readonly memory: Memory;
+  readonly start: Value;
+  readonly pace: Value;
+}
+
+export interface TileOptions {
+  /** Steps per turn of the loop. More saves counting, and costs code. */
+  readonly unroll: number;
+  readonly ahead?: Lookahead;
+}
+
+export function multiplyAdd(x: Value, y: Value, sum: Value): Value {
+  return x.type === 'i32' ? x.mul(y).add(sum) : x.fma(y, sum);
+}
+
+/** Returns the sums, by row and then by vector. */
+export function multiplyTile(tile: Tile, a: Matrix, b: Panel, depth: Value, options: TileOptions): Variable[][] {
+  const { builder } = depth;
+  const { rows, vectors, lanes } = tile;
+  const { rowOffsets } = b;
+  const { ahead } = options;
+  // Engines with no fused multiply-add also hoist every load of a turn above its arithmetic, and would spill.
+  const unroll = builder.dialect.fusedMultiplyAdd ? options.unroll : 1;
+  const zero = builder.constant(REGISTER_TYPE[a.dtype], 0, lanes);
+  const sums = range(rows).map(() => range(vectors).map(() => builder.variable(zero)));
+
+  // Rows of A that are a constant distance apart share one running index.
+  const starts = addressesAlong(a.start, a.rowStride, rows);
+  const walkers = new Map(
+    [...new Set(starts.map(({ index }) => index))].map((index) => [index, builder.variable(index)]),
+  );
+  const rowsOfA = starts.map(({ index, offset }) => ({ index: walkers.get(index) as Variable, offset }));
+  const rowOfB = builder.variable(rowOffsets?.start ?? b.start);
+  const strideOfB = rowOffsets ? builder.index(1) : b.rowStride;
+  const prefetched = ahead && builder.variable(ahead.start);
+
+  const accumulate = (step: number): void => {
+    let rowStart: Address = advance(at(rowOfB), strideOfB, step);
+    if (rowOffsets) {
+      const distance = builder.load(rowOffsets.memory, rowStart.index, { offset: rowStart.offset });
+      rowStart = at(b.start.add(distance.convert('index')));
+    }
+    const broadcast = (row: number): Value => {
+      const { index, offset } = advance(rowsOfA[row], a.columnStride, step);
+      return decode(builder.load(a.memory, index, { lanes, offset, splat: true }), a.dtype);
+    };
+    const load = (vector: number): Value => {
+      const { index, offset } = advance(rowStart, b.columnStride, vector * lanes);
+      const count = vector === vectors - 1 ? b.lastCount : undefined;
+      return decode(builder.load(b.memory, index, { lanes, offset, count }), b.dtype);
+    };
+    const add = (sum: Variable, x: Value, y: Value): void => sum.set(multiplyAdd(x, y, sum));
+    // The shorter side stays in registers while the longer one passes through a single register.
+    if (vectors <= rows) {
+      const held = range(vectors).map(load);
+      for (const row of range(rows)) {
+        const passing = broadcast(row);
+        for (const vector of range(vectors)) add(sums[row][vector], passing, held[vector]);
+      }
+    } else {
+      const held = range(rows).map(broadcast);
+      for (const vector of range(vectors)) {
+        const passing = load(vector);
+        for (const row of range(rows)) add(sums[row][vector], held[row], passing);
+      }
+    }
+  };
+  const walk = (steps: number): void => {
+    for (const step of range(steps)) accumulate(step);
+    for (const walker of walkers.values()) walker.set(walker.add(a.columnStride.mul(steps)));
+    rowOfB.set(rowOfB.add(strideOfB.mul(steps)));
+  };
+
+  const left = depth.rem(unroll);
+  const leap = ahead?.pace.mul(unroll);
+  builder.loop(left, depth, unroll, () => {
+    if (ahead && prefetched && leap) {
+      builder.prefetch(ahead.memory, prefetched);
+      prefetched.set(prefetched.add(leap));
+    }
+    walk(unroll);
+  });
+  builder.loop(0, left, 1, () => walk(1));
+  return sums;
+}
