@@ -2,6 +2,10 @@
 import type { Builder } from '../../ir/builder.ts';
 import type { Memory } from '../../ir/kernel.ts';
 import type { Value, ValueLike } from '../../ir/value.ts';
+import { fixed, size, type ValueSlot } from '../launch.ts';
+import { permute, range } from './shuffles.ts';
+
+export { range };
 
 /** A flat element index. Its constant part is kept apart, to fold into the addressing mode. */
 export interface Address {
@@ -18,8 +22,12 @@ export interface Span {
 /** Larger constants could overflow a 32-bit displacement in bytes. */
 const MAX_FOLDED_OFFSET = 2 ** 24;
 
-export function range(length: number): number[] {
-  return Array.from({ length }, (_, position) => position);
+/** Up to this stride, loading every element and shuffling beats loading the wanted ones one by one. */
+export const MAX_SHUFFLED_STRIDE = 4;
+
+/** Fixes the strides that `loadAlong` has a faster way for. */
+export function strideSlot(value: number): ValueSlot {
+  return value >= -1 && value <= MAX_SHUFFLED_STRIDE ? fixed(value) : size(value);
 }
 
 export function advance({ index, offset }: Address, stride: Value, steps: ValueLike): Address {
@@ -55,11 +63,16 @@ export function loadAlong(memory: Memory, start: Address, stride: Value, span: S
     const forward = builder.load(memory, index.add(offset + 1 - lanes), { lanes });
     return forward.shuffle(forward, range(lanes).reverse());
   }
-  if (!count && stride.constant === 2) {
-    // The second vector starts one element early, so that it ends on the last one wanted.
-    const [low, high] = [0, lanes - 1].map((skip) => builder.load(memory, index, { lanes, offset: offset + skip }));
-    const evens = range(lanes).map((lane) => (2 * lane < lanes ? 2 * lane : 2 * lane + 1));
-    return low.shuffle(high, evens);
+  const step = stride.constant ?? 0;
+  if (!count && step > 1 && step <= MAX_SHUFFLED_STRIDE && step < lanes) {
+    // The last vector starts early, so that it ends on the last element wanted.
+    const starts = range(step).map((vector) => Math.min(vector * lanes, (lanes - 1) * (step - 1)));
+    const vectors = starts.map((skip) => builder.load(memory, index, { lanes, offset: offset + skip }));
+    const picks = range(lanes).map((lane) => {
+      const vector = Math.floor((lane * step) / lanes);
+      return vector * lanes + lane * step - starts[vector];
+    });
+    return permute(vectors, picks);
   }
   const addresses = laneAddresses(start, stride, { lanes, count });
   return builder.pack(addresses.map((address) => builder.load(memory, address.index, { offset: address.offset })));

@@ -1,12 +1,13 @@
 /** Evaluates a formula, a vector at a time, at points of its domain. */
 import type { Formula } from '../../graph/step.ts';
 import type { Builder } from '../../ir/builder.ts';
+import type { Memory } from '../../ir/kernel.ts';
 import type { Value, ValueLike } from '../../ir/value.ts';
 import { decode } from '../../ops/storage.ts';
 import { evaluateTerm, type LeafTerm } from '../formula.ts';
-import type { Bound, FormulaSpec } from '../launch.ts';
+import type { Bound, FormulaSpec, LayoutSpec } from '../launch.ts';
 import type { CpuTarget } from '../target.ts';
-import { type Address, advance, laneNumbers, loadAlong, type Span } from './access.ts';
+import { type Address, advance, laneNumbers, loadAlong, type Span, storeAlong } from './access.ts';
 
 /** Terms already generated, by position. */
 export type Known = ReadonlyMap<number, Value>;
@@ -21,29 +22,59 @@ export function lanesFor(formula: Formula, { vectorBytes }: CpuTarget): number {
   return vectorBytes / (formula.some(({ dtype }) => dtype === 'f64') ? 8 : 4);
 }
 
-/** A point of the domain, held as the address of each leaf. Move it axis by axis, so that loops share the outer sums. */
+/** Something else that is laid out over the domain, such as the output. Without `memory` it reads as its flat index. */
+export interface Track {
+  readonly memory?: Memory;
+  readonly layout: Bound<LayoutSpec>;
+}
+
+type Layouts = ReadonlyMap<Bound<LayoutSpec>, Address>;
+
+/** A point of the domain, held as its address in each layout. Move it axis by axis, so that loops share the outer sums. */
 export class Cursor {
   readonly formula: Bound<FormulaSpec>;
-  readonly #addresses: readonly (Address | undefined)[];
+  readonly #addresses: Layouts;
 
-  private constructor(formula: Bound<FormulaSpec>, addresses: readonly (Address | undefined)[]) {
+  private constructor(formula: Bound<FormulaSpec>, addresses: Layouts) {
     this.formula = formula;
     this.#addresses = addresses;
   }
 
   /** `coordinates` may leave out the last axes, which are then 0. */
-  static at(formula: Bound<FormulaSpec>, coordinates: readonly ValueLike[] = []): Cursor {
-    const origin = formula.leaves.map(({ layout }) => layout && { index: layout.offset, offset: 0 });
+  static at(
+    formula: Bound<FormulaSpec>,
+    coordinates: readonly ValueLike[] = [],
+    tracks: readonly Track[] = [],
+  ): Cursor {
+    const layouts = [...formula.leaves, ...tracks].flatMap(({ layout }) => layout ?? []);
+    const origin = new Map(layouts.map((layout) => [layout, { index: layout.offset, offset: 0 }]));
     return coordinates.reduce<Cursor>((cursor, by, axis) => cursor.moved(axis, by), new Cursor(formula, origin));
   }
 
   /** A constant distance along a contiguous axis costs no instruction. */
   moved(axis: number, by: ValueLike): Cursor {
-    const addresses = this.formula.leaves.map(({ layout }, position) => {
-      const address = this.#addresses[position];
-      return layout && address && advance(address, layout.strides[axis], by);
-    });
+    const addresses = new Map(this.#addresses);
+    for (const [layout, address] of addresses) addresses.set(layout, advance(address, layout.strides[axis], by));
     return new Cursor(this.formula, addresses);
+  }
+
+  /** `layout` belongs to a leaf of the formula, or to one of the cursor's tracks. */
+  address(layout: Bound<LayoutSpec>): Address {
+    return this.#addresses.get(layout) as Address;
+  }
+
+  read({ memory, layout }: Track, vector: Vector): Value {
+    const address = this.address(layout);
+    const stride = layout.strides[vector.axis];
+    if (memory) return loadAlong(memory, address, stride, vector);
+    const first = address.index.add(address.offset).convert('i32').splat(vector.lanes);
+    if (stride.constant === 0 || vector.lanes === 1) return first;
+    const lanes = laneNumbers(first.builder, vector.lanes);
+    return first.add(stride.constant === 1 ? lanes : lanes.mul(stride.convert('i32')));
+  }
+
+  write({ memory, layout }: Required<Track>, vector: Vector, value: Value, streaming = false): void {
+    storeAlong(memory, this.address(layout), layout.strides[vector.axis], value, vector, streaming);
   }
 
   /** The last term, given the anchor's value here. It is not yet encoded for storing. */
@@ -76,15 +107,9 @@ export class Cursor {
 
   #leaf(term: LeafTerm, position: number, vector: Vector): Value {
     const { memory, layout, value } = this.formula.leaves[position];
-    const address = this.#addresses[position];
     if (value) return value.splat(vector.lanes);
-    if (!layout || !address) throw new TypeError(`kernel IR: the ${term.kind} term has no value here`);
-    const stride = layout.strides[vector.axis];
-    if (memory) return decode(loadAlong(memory, address, stride, vector), term.dtype);
-    const first = address.index.add(address.offset).convert('i32').splat(vector.lanes);
-    if (stride.constant === 0 || vector.lanes === 1) return first;
-    const lanes = laneNumbers(first.builder, vector.lanes);
-    return first.add(stride.constant === 1 ? lanes : lanes.mul(stride.convert('i32')));
+    if (!layout) throw new TypeError(`kernel IR: the ${term.kind} term has no value here`);
+    return decode(this.read({ memory, layout }, vector), term.dtype);
   }
 }
 

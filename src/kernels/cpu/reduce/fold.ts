@@ -1,0 +1,102 @@
+/**
+ * Loops that reduce. Each trip combines a few vectors as a tree, so one running result is enough to hide latency.
+ *
+ * A float sum that adds n values in a row can be off by n units of roundoff. So long loops nest, each level adding at
+ * most `CHAIN` results of the level below: the error then grows with the logarithm of the length.
+ */
+import type { ReduceOp } from '../../../graph/step.ts';
+import type { Value } from '../../../ir/value.ts';
+import { combine, type Partial, tracksPosition } from '../../reducer.ts';
+import { laneNumbers } from '../access.ts';
+import { exchange } from '../shuffles.ts';
+import type { Interval } from '../tasks.ts';
+
+const CHAIN = 32;
+
+/** How many loops to nest for a float sum of this many trips. The outermost may run to twice the chain. */
+export function levelsFor(trips: number): number {
+  let levels = 1;
+  while (2 * CHAIN ** levels < trips) levels++;
+  return levels;
+}
+
+export interface Reducer {
+  readonly op: ReduceOp;
+  readonly identity: Partial;
+  /** Whether each lane meets its positions in increasing order, so that ties need no test. */
+  readonly ordered: boolean;
+}
+
+function merge({ op, ordered }: Reducer, earlier: Partial, later: Partial): Partial {
+  if (!ordered || !tracksPosition(op)) return combine(op, earlier, later);
+  const [x, y] = [earlier[0], later[0]];
+  const loses = op === 'argmax' ? y.le(x) : y.ge(x);
+  const keeps = x.type === 'i32' ? loses : loses.or(x.isNaN());
+  return [keeps.select(x, y), keeps.select(earlier[1], later[1])];
+}
+
+export function mergeAll(reducer: Reducer, partials: readonly Partial[]): Partial {
+  if (partials.length === 1) return partials[0];
+  const half = Math.ceil(partials.length / 2);
+  return merge(reducer, mergeAll(reducer, partials.slice(0, half)), mergeAll(reducer, partials.slice(half)));
+}
+
+/** Leaves the reduction of all lanes in every lane. */
+export function mergeLanes(op: ReduceOp, partial: Partial): Partial {
+  let result = partial;
+  for (let distance = partial[0].lanes / 2; distance >= 1; distance /= 2) {
+    const swapped = result.map((part) => exchange(part, distance));
+    result = combine(op, result, swapped);
+  }
+  return result;
+}
+
+export interface FoldPlan {
+  /** Elements per vector along the folded axis: 1 where lanes run along another. */
+  readonly step: number;
+  readonly unroll: number;
+  readonly levels: number;
+  /** Independent results that are computed side by side. */
+  readonly width: number;
+}
+
+/** Gives, for each of `count` consecutive vectors from `at`, its `width` partial results. */
+export type Producer = (at: Value, count: number) => readonly (readonly Partial[])[];
+
+export function fold(reducer: Reducer, { start, end }: Interval, plan: FoldPlan, produce: Producer): Partial[] {
+  const { builder } = start;
+  const { step, unroll, levels, width } = plan;
+  const accumulate = (loops: (add: (partials: readonly Partial[]) => void) => void): Partial[] => {
+    const totals = Array.from({ length: width }, () => reducer.identity.map((part) => builder.variable(part)));
+    loops((partials) =>
+      totals.forEach((total, column) => {
+        for (const [part, value] of merge(reducer, total, partials[column]).entries()) total[part].set(value);
+      }),
+    );
+    return totals;
+  };
+  const trip = (at: Value): Partial[] => {
+    const vectors = produce(at, unroll);
+    const columnOf = (column: number): Partial[] => vectors.map((vector) => vector[column]);
+    return vectors[0].map((_, column) => mergeAll(reducer, columnOf(column)));
+  };
+  const nest = (from: Value, to: Value, level: number, add: (partials: readonly Partial[]) => void): void => {
+    const stride = step * unroll * CHAIN ** level;
+    builder.loop(from, to, stride, (at) =>
+      add(level === 0 ? trip(at) : accumulate((inner) => nest(at, at.add(stride).min(to), level - 1, inner))),
+    );
+  };
+  return accumulate((add) => {
+    const rest = end.sub(end.sub(start).rem(step * unroll));
+    nest(start, rest, levels - 1, add);
+    if (step * unroll === 1) return;
+    builder.loop(rest, end, step, (next) => {
+      const at = step > 1 ? next.min(end.sub(step)) : next;
+      const [partials] = produce(at, 1);
+      if (step === 1 || reducer.op !== 'sum') return add(partials);
+      // The last vector overlaps the one before, which only a sum would notice.
+      const isRepeat = laneNumbers(builder, step).lt(next.sub(at).convert('i32'));
+      add(partials.map(([value]) => [isRepeat.select(0, value)]));
+    });
+  });
+}

@@ -1,0 +1,250 @@
+/**
+ * Reductions and row normalisations: one pass over the inner axes per reduce term, and one more for a result per element.
+ *
+ * Lanes run either along the last inner axis, and are merged after each pass, or across an outer axis, where each lane
+ * is a row of its own.
+ */
+import type { Term } from '../../../graph/step.ts';
+import type { Builder } from '../../../ir/builder.ts';
+import type { Value } from '../../../ir/value.ts';
+import { encode, REGISTER_TYPE } from '../../../ops/storage.ts';
+import type { Bound, BufferSlot, FormulaSpec, LayoutSpec, ValueSlot } from '../../launch.ts';
+import { identityOf, type Partial, tracksPosition } from '../../reducer.ts';
+import { Cursor, type Track, type Vector } from '../cursor.ts';
+import { interleaveColumns, range } from '../shuffles.ts';
+import { type AxisSpec, boxOfTask, type Side, sweep, walk } from '../tasks.ts';
+import { fold, mergeAll, mergeLanes, type Reducer } from './fold.ts';
+
+type ReduceTerm = Extract<Term, { kind: 'reduce' }>;
+
+export interface TrackSpec {
+  readonly memory: BufferSlot;
+  readonly layout: LayoutSpec;
+}
+
+export interface ReduceSpec {
+  readonly formula: FormulaSpec;
+  readonly axes: readonly AxisSpec[];
+  /** Axes in the order of their loops, outermost first. */
+  readonly outer: readonly number[];
+  readonly inner: readonly number[];
+  readonly vector: Vector & { readonly count?: undefined };
+  /** What `argmax` and `argmin` report for each point. */
+  readonly positions?: { readonly memory?: BufferSlot; readonly layout: LayoutSpec };
+  readonly ordered: boolean;
+  /** The output; or, where tasks share a row, one buffer for each part of a partial result. */
+  readonly outputs: readonly TrackSpec[];
+  readonly perElement: boolean;
+}
+
+export interface LoopedSpec extends ReduceSpec {
+  /** Vectors per trip of the innermost loop, and side by side across an outer axis. */
+  readonly unroll: number;
+  readonly width: number;
+  /** For each axis, the loops that a float sum nests. */
+  readonly levels: readonly number[];
+  /** Where tasks share a row: for each axis, how far the next tile's partial results lie. */
+  readonly partStrides?: readonly ValueSlot[];
+  /** Costly terms that the pass of reduce term `by` leaves for later ones, in a row of scratch per thread. */
+  readonly kept: readonly (TrackSpec & { readonly term: number; readonly by: number; readonly pitch: ValueSlot })[];
+}
+
+/** A point, with the terms generated so far that hold there. */
+interface Point {
+  readonly cursor: Cursor;
+  readonly known: Map<number, Value>;
+}
+
+function reduceTerms({ formula }: Bound<ReduceSpec>): [number, ReduceTerm][] {
+  return formula.terms.flatMap((term, position) => (term.kind === 'reduce' ? [[position, term]] : []));
+}
+
+function reducerOf(builder: Builder, spec: Bound<ReduceSpec>, { op, args }: ReduceTerm, first?: Value): Reducer {
+  const { dtype } = spec.formula.terms[args[0]];
+  const [worst, nowhere] = identityOf(op, dtype);
+  const value = builder.constant(REGISTER_TYPE[dtype], worst, spec.vector.lanes);
+  // Without a test for ties, a row that holds only the worst value never replaces the identity's position.
+  const identity = tracksPosition(op) ? [value, first ?? builder.constant('i32', nowhere, value.lanes)] : [value];
+  return { op, identity, ordered: spec.ordered };
+}
+
+function partialAt(
+  { positions, vector }: Bound<ReduceSpec>,
+  { op, args }: ReduceTerm,
+  { cursor, known }: Point,
+): Partial {
+  const value = cursor.term(args[0], vector, known);
+  return positions && tracksPosition(op) ? [value, cursor.read(positions, vector)] : [value];
+}
+
+function resultAt({ formula: { terms }, vector }: Bound<ReduceSpec>, { cursor, known }: Point): Value {
+  return encode(cursor.term(terms.length - 1, vector, known), terms[terms.length - 1].dtype);
+}
+
+function movedAll(points: readonly Point[], axis: number, by: Value | number): Point[] {
+  return points.map(({ cursor, known }) => ({ cursor: cursor.moved(axis, by), known: new Map(known) }));
+}
+
+/** The passes over the rows of one task. */
+class RowPasses {
+  readonly #builder: Builder;
+  readonly #spec: Bound<LoopedSpec>;
+  readonly #box: readonly Side[];
+  readonly #outputs: readonly Required<Track>[];
+  readonly #kept: readonly (Required<Track> & { readonly term: number; readonly by: number })[];
+  readonly #isAlong: boolean;
+
+  constructor(builder: Builder, spec: Bound<LoopedSpec>) {
+    this.#builder = builder;
+    this.#spec = spec;
+    const box = boxOfTask(builder, spec.axes);
+    this.#box = box;
+    this.#isAlong = spec.inner.includes(spec.vector.axis);
+    const offset = spec.partStrides?.reduce((sum, by, axis) => sum.add(box[axis].part.mul(by)), builder.index(0));
+    this.#outputs = spec.outputs.map((track) => (offset ? { ...track, layout: { ...track.layout, offset } } : track));
+    const thread = builder.builtin('thread');
+    this.#kept = spec.kept.map((row) => ({ ...row, layout: { ...row.layout, offset: thread.mul(row.pitch) } }));
+  }
+
+  generate(): void {
+    const { formula, outer, positions, vector, width } = this.#spec;
+    const origin = Cursor.at(formula, [], [...this.#outputs, ...this.#kept, ...(positions ? [positions] : [])]);
+    const looped = outer.filter((axis) => axis !== vector.axis);
+    walk(this.#box, looped, origin, (cursor) => {
+      if (this.#isAlong) return this.#finishRows([cursor]);
+      sweep(this.#box[vector.axis], vector.lanes, width, (at, vectors) => {
+        const first = cursor.moved(vector.axis, at);
+        this.#finishRows(range(vectors).map((column) => first.moved(vector.axis, column * vector.lanes)));
+      });
+    });
+  }
+
+  #finishRows(cursors: readonly Cursor[]): void {
+    const spec = this.#spec;
+    const hoist = ({ cursor, known }: Point): Point => ({
+      cursor,
+      known: cursor.hoisted(spec.inner, spec.vector, known),
+    });
+    let rows = cursors.map((cursor) => hoist({ cursor, known: new Map() }));
+    for (const [position, term] of reduceTerms(spec)) {
+      const reducer = reducerOf(this.#builder, spec, term, this.#firstPosition(cursors[0]));
+      const folded = this.#fold(rows, position, reducer, spec.inner);
+      const partials = this.#isAlong ? folded.map((partial) => mergeLanes(term.op, partial)) : folded;
+      if (spec.partStrides) {
+        for (const [row, { cursor }] of rows.entries()) this.#writePerRow(cursor, partials[row]);
+        return;
+      }
+      for (const [row, { known }] of rows.entries()) known.set(position, partials[row].at(-1) as Value);
+      rows = rows.map(hoist);
+    }
+    for (const row of rows) {
+      if (spec.perElement) this.#writePerElement(row);
+      else this.#writePerRow(row.cursor, [resultAt(spec, row)]);
+    }
+  }
+
+  #firstPosition(row: Cursor): Value | undefined {
+    const { positions, ordered, inner, vector } = this.#spec;
+    if (!positions || !ordered) return undefined;
+    const first = inner.reduce((cursor, axis) => cursor.moved(axis, this.#box[axis].start), row);
+    return first.read(positions, { ...vector, lanes: 1 }).splat(vector.lanes);
+  }
+
+  #fold(rows: readonly Point[], position: number, reducer: Reducer, [axis, ...deeper]: readonly number[]): Partial[] {
+    const spec = this.#spec;
+    const side = this.#box[axis];
+    const isLast = deeper.length === 0;
+    const step = axis === spec.vector.axis ? spec.vector.lanes : 1;
+    const isRounded = reducer.op === 'sum' && reducer.identity[0].type !== 'i32';
+    const plan = {
+      step,
+      unroll: isLast ? spec.unroll : 1,
+      levels: isRounded ? spec.levels[axis] : 1,
+      width: rows.length,
+    };
+    return fold(reducer, side, plan, (at, count) => {
+      const first = movedAll(rows, axis, at);
+      if (!isLast) return [this.#fold(first, position, reducer, deeper)];
+      const points = range(count).map((copy) => movedAll(first, axis, copy * step));
+      return range(count).map((copy) => points[copy].map((point) => this.#visit(point, position)));
+    });
+  }
+
+  #visit(point: Point, position: number): Partial {
+    const { formula, vector } = this.#spec;
+    this.#recall(point, position);
+    const partial = partialAt(this.#spec, formula.terms[position] as ReduceTerm, point);
+    for (const row of this.#kept.filter(({ by }) => by === position)) {
+      point.cursor.write(row, vector, point.cursor.term(row.term, vector, point.known));
+    }
+    return partial;
+  }
+
+  #recall({ cursor, known }: Point, pass: number): void {
+    for (const row of this.#kept) if (row.by < pass) known.set(row.term, cursor.read(row, this.#spec.vector));
+  }
+
+  #writePerRow(cursor: Cursor, parts: readonly Value[]): void {
+    const { vector } = this.#spec;
+    for (const [part, track] of this.#outputs.entries()) {
+      if (this.#isAlong) cursor.write(track, { ...vector, lanes: 1 }, parts[part].lane(0));
+      else cursor.write(track, vector, parts[part]);
+    }
+  }
+
+  #writePerElement({ cursor, known }: Point): void {
+    const { inner, vector, unroll } = this.#spec;
+    const axis = inner[inner.length - 1];
+    const step = this.#isAlong ? vector.lanes : 1;
+    walk(this.#box, inner.slice(0, -1), cursor, (line) =>
+      sweep(this.#box[axis], step, unroll, (at, count) => {
+        const first = [{ cursor: line.moved(axis, at), known }];
+        const points = range(count).flatMap((copy) => movedAll(first, axis, copy * step));
+        const results = range(count).map((copy) => {
+          this.#recall(points[copy], Infinity);
+          return resultAt(this.#spec, points[copy]);
+        });
+        for (const [copy, point] of points.entries()) point.cursor.write(this.#outputs[0], vector, results[copy]);
+      }),
+    );
+  }
+}
+
+export function reduceLooped(builder: Builder, spec: Bound<LoopedSpec>): void {
+  new RowPasses(builder, spec).generate();
+}
+
+/** For many short rows: each lane holds one whole row in registers. The inner extents must be constants. */
+export function reduceShort(builder: Builder, spec: Bound<ReduceSpec>): void {
+  const { formula, outer, inner, vector, positions, outputs } = spec;
+  const [output] = outputs;
+  const box = boxOfTask(builder, spec.axes);
+  const origin = Cursor.at(formula, [], positions ? [output, positions] : [output]);
+  const finishRows = (cursor: Cursor): void => {
+    let row = cursor.hoisted(inner, vector);
+    let points: Point[] = [{ cursor, known: new Map(row) }];
+    for (const axis of inner) {
+      const extent = spec.axes[axis].extent.constant as number;
+      points = points.flatMap((point) => range(extent).flatMap((at) => movedAll([point], axis, at)));
+    }
+    for (const [position, term] of reduceTerms(spec)) {
+      const partials = points.map((point) => partialAt(spec, term, point));
+      row.set(position, mergeAll(reducerOf(builder, spec, term), partials).at(-1) as Value);
+      row = cursor.hoisted(inner, vector, row);
+      for (const { known } of points) for (const [at, value] of row) known.set(at, value);
+    }
+    if (!spec.perElement) points = [{ cursor, known: row }];
+    if (output.layout.strides[vector.axis].constant !== points.length) {
+      for (const point of points) point.cursor.write(output, vector, resultAt(spec, point));
+      return;
+    }
+    const { index, offset } = cursor.address(output.layout);
+    for (const [at, value] of interleaveColumns(points.map((point) => resultAt(spec, point))).entries()) {
+      builder.store(output.memory, index, value, { offset: offset + at * vector.lanes });
+    }
+  };
+  const looped = outer.filter((axis) => axis !== vector.axis);
+  walk(box, looped, origin, (cursor) =>
+    sweep(box[vector.axis], vector.lanes, 1, (at) => finishRows(cursor.moved(vector.axis, at))),
+  );
+}
