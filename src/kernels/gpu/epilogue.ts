@@ -5,7 +5,7 @@ import type { Formula, Term } from '../../graph/step.ts';
 import type { Value } from '../../ir/value.ts';
 import { decode, encode, narrow, REGISTER_TYPE } from '../../ops/storage.ts';
 import { evaluateTerm } from '../formula.ts';
-import { type Bound, inputBuffer, outputBuffer, ValueSlot } from '../launch.ts';
+import { type Bound, type BufferSlot, inputBuffer, outputBuffer, ValueSlot } from '../launch.ts';
 import { VECTOR_BYTES } from './grid.ts';
 import {
   accessesAt,
@@ -34,12 +34,13 @@ export function widestLanes(formula: Formula): number {
   return VECTOR_BYTES / Math.max(...moved.map(({ dtype }) => BYTES[dtype]));
 }
 
-/** `target` is where the result goes in the step's output: by default, all of it in order. */
+/** `target` is where the result goes in `memory`: by default, all of the step's output in order. */
 export function epilogueSpec(
   formula: Formula,
   domain: Domain,
   vectors: Vectors,
   target: Layout = contiguous(domain.dimensions.flat()),
+  memory: BufferSlot = outputBuffer(formula[formula.length - 1].dtype),
 ): EpilogueSpec {
   const withoutSizes = (term: Term): Term => {
     if (term.kind === 'scalar') return { ...term, slot: 0 };
@@ -53,7 +54,7 @@ export function epilogueSpec(
     if (!('strides' in term)) return {};
     return { site: domain.site(term, term.kind === 'load' ? inputBuffer(term.input, term.dtype) : undefined, vectors) };
   };
-  const output = domain.site(target, outputBuffer(formula[formula.length - 1].dtype), vectors);
+  const output = domain.site(target, memory, vectors);
   return { terms: formula.map(withoutSizes), leaves: formula.map(leafOf), output };
 }
 
@@ -82,14 +83,20 @@ export function termAt(
   );
 }
 
-/** The formula's result at a point, ready for `storeAt`. `anchor` may be wider than its term, as accumulators are. */
+/** The formula's result at a point, ready for `storeAt`. */
+export function resultFrom(epilogue: Epilogue, point: Point, lanes: number, known: Map<number, Value>): Value {
+  const last = epilogue.terms.length - 1;
+  return encode(termAt(epilogue, last, point, lanes, known), epilogue.terms[last].dtype);
+}
+
+/** As `resultFrom`. `anchor` may be wider than its term, as accumulators are. */
 export function resultAt(epilogue: Epilogue, point: Point, lanes: number, anchor?: Value): Value {
   const { terms } = epilogue;
   const known = new Map<number, Value>();
   const position = terms.findIndex(({ kind }) => kind === 'anchor');
   if (anchor && terms.length === 1) return encode(anchor, terms[0].dtype);
   if (anchor && position >= 0) known.set(position, narrow(anchor, terms[position].dtype));
-  return encode(termAt(epilogue, terms.length - 1, point, lanes, known), terms[terms.length - 1].dtype);
+  return resultFrom(epilogue, point, lanes, known);
 }
 
 /** Applies the formula to an accumulator's lanes, and stores them. The point must be in range. */

@@ -98,3 +98,45 @@ export function alignmentOf(limit: number, values: readonly number[]): number {
   for (const value of values) while (value % alignment !== 0) alignment /= 2;
   return alignment;
 }
+
+/** The workgroup size that suits most kernels, where the target allows it. */
+export function usualWorkgroup(target: GpuTarget): number {
+  return Math.min(256, floorPowerOfTwo(target.maxWorkgroupSize));
+}
+
+/** Threads that the whole device holds at once. */
+export function residentThreads(target: GpuTarget): number {
+  return target.computeUnits * target.maxThreadsPerUnit;
+}
+
+/**
+ * A thread's `count` items of a list that the launch shares out, neighbouring threads taking neighbouring items.
+ * An item past the end is the last one again and is not `live`, so that loads need no branch and overlap freely.
+ */
+export function itemsOf(thread: Thread, count: number, total: Value): { item: Value; live: Value }[] {
+  const first = thread.group.mul(count * thread.workgroupSize).add(thread.id);
+  return range(count).map((turn) => {
+    const item = first.add(turn * thread.workgroupSize);
+    return { item: item.min(total.sub(1)), live: item.lt(total) };
+  });
+}
+
+/**
+ * A thread's share of a tile of `lines` lines of `length` elements, all powers of two: the line of each of its vectors,
+ * and where in that line it starts. In a tile with fewer vectors than threads, the last threads' lines are past the end.
+ */
+export function tileVectors(thread: Thread, lines: number, length: number, lanes: number): TileVector[] {
+  const { id, workgroupSize } = thread;
+  const perLine = length / lanes;
+  const [line, start] =
+    perLine >= workgroupSize ? [id.like(0), id.mul(lanes)] : [id.div(perLine), id.rem(perLine).mul(lanes)];
+  return range(ceilDivide(lines * perLine, workgroupSize)).map((turn) => ({
+    major: line.add(Math.floor((turn * workgroupSize) / perLine)),
+    minor: start.add(((turn * workgroupSize) % perLine) * lanes),
+  }));
+}
+
+export interface TileVector {
+  readonly major: Value;
+  readonly minor: Value;
+}

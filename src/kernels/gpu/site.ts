@@ -41,10 +41,13 @@ export type Site = Bound<SiteSpec>;
 /** Describes views over one domain. Views that split a dimension alike share its sizes, and so its divisions. */
 export class Domain {
   readonly dimensions: readonly Shape[];
+  readonly #specialised: number | undefined;
   readonly #sizes = new Map<string, ValueSlot[]>();
 
-  constructor(dimensions: readonly Shape[]) {
+  /** The kernel is compiled for the sizes of the `specialised` dimension, which makes its divisions cheap. */
+  constructor(dimensions: readonly Shape[], specialised?: number) {
     this.dimensions = dimensions;
+    this.#specialised = specialised;
   }
 
   /** A layout's strides, dimension by dimension. */
@@ -79,7 +82,7 @@ export class Domain {
 
   #sizesOf(dimension: number, shape: Shape): ValueSlot[] {
     const key = `${dimension}:${shape.join()}`;
-    const sizes = this.#sizes.get(key) ?? shape.slice(1).map(size);
+    const sizes = this.#sizes.get(key) ?? shape.slice(1).map(dimension === this.#specialised ? fixed : size);
     this.#sizes.set(key, sizes);
     return sizes;
   }
@@ -111,11 +114,15 @@ export function indexAt(site: Site, point: Point): Value {
   return index;
 }
 
+export function lastStride(site: Site, dimension: number): Value {
+  return site.walks[dimension].strides.at(-1) as Value;
+}
+
 /** The index at which each access of `width` lanes starts. */
 export function accessesAt(site: Site, point: Point, lanes: number): Value[] {
   const run = Math.min(site.run, lanes);
   const width = Math.min(site.width, lanes);
-  const step = site.walks[site.along].strides.at(-1) as Value;
+  const step = lastStride(site, site.along);
   return range(lanes / run).flatMap((part) => {
     const first = indexAt(site, moved(point, site.along, part * run));
     return range(run / width).map((access) => first.add(step.mul(access * width)));
@@ -124,6 +131,10 @@ export function accessesAt(site: Site, point: Point, lanes: number): Value[] {
 
 export function lanesOf(vector: Value): Value[] {
   return range(vector.lanes).map((lane) => vector.lane(lane));
+}
+
+export function sliceLanes(vector: Value, first: number, lanes: number): Value {
+  return lanes === vector.lanes ? vector : vector.builder.pack(range(lanes).map((lane) => vector.lane(first + lane)));
 }
 
 /** Loads stored elements, not yet decoded. */
@@ -142,11 +153,9 @@ export function loadAt(site: Site, point: Point, lanes: number): Value {
 
 /** Stores elements that are already encoded. */
 export function storeAt(site: Site, point: Point, value: Value): void {
-  const { builder } = value;
   const indices = accessesAt(site, point, value.lanes);
   const width = value.lanes / indices.length;
-  indices.forEach((index, access) => {
-    const part = indices.length === 1 ? value : builder.pack(range(width).map((at) => value.lane(access * width + at)));
-    builder.store(site.memory as Memory, index, part);
-  });
+  for (const [access, index] of indices.entries()) {
+    value.builder.store(site.memory as Memory, index, sliceLanes(value, access * width, width));
+  }
 }
