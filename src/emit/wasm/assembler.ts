@@ -28,10 +28,11 @@ function valueTypeOf(operand: Operand): ValueType {
   return operand.lanes > 1 ? 'v128' : (shapeOf(operand) as ValueType);
 }
 
-function constantBytes({ type, lanes, constant = 0 }: Operand): number[] {
+function constantBytes({ type, lanes }: Operand, values: readonly number[]): number[] {
   const Lanes = type === 'f32' ? Float32Array : type === 'f64' ? Float64Array : Int32Array;
   const filled = new Lanes(lanes > 1 ? VECTOR_BYTES / Lanes.BYTES_PER_ELEMENT : 1);
-  return [...new Uint8Array(filled.fill(type === 'bool' ? -constant : constant).buffer)];
+  for (const lane of filled.keys()) filled[lane] = values[lane % values.length] * (type === 'bool' ? -1 : 1);
+  return [...new Uint8Array(filled.buffer)];
 }
 
 export class Assembler {
@@ -78,7 +79,7 @@ export class Assembler {
   get(...operands: Operand[]): this {
     for (const operand of operands) {
       if (operand.constant === undefined) this.indexed('local.get', this.#localOf(operand));
-      else this.#constant(operand);
+      else this.constant(operand, [operand.constant]);
     }
     return this;
   }
@@ -108,13 +109,14 @@ export class Assembler {
     return this.indexed('local.get', local);
   }
 
-  #constant(operand: Operand): void {
+  /** Pushes a constant of this operand's type. Lanes past the `values` repeat them. */
+  constant(operand: Operand, values: readonly number[]): void {
     const type = valueTypeOf(operand);
     if (type === 'i32') {
-      this.integer(operand.constant ?? 0);
+      this.integer(values[0]);
       return;
     }
-    const bytes = constantBytes(operand);
+    const bytes = constantBytes(operand, values);
     const make = (): void => void this.op(`${type}.const`, ...bytes);
     // V8 builds a vector constant in four instructions wherever it is written. From a local it is at worst one load.
     if (type === 'v128' && bytes.some((byte) => byte !== 0)) this.hoist(bytes.join(), type, make);

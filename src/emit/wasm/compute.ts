@@ -102,6 +102,11 @@ function getAsLane(code: Assembler, scalar: Operand): Assembler {
 }
 
 function pack({ code, result, operands }: Site): void {
+  const constants = operands.flatMap(({ constant }) => constant ?? []);
+  if (constants.length === operands.length && result.type !== 'bool') {
+    code.constant(result, constants);
+    return;
+  }
   const shape = shapeOf(result);
   getAsLane(code, operands[0]).op(`${shape}.splat`);
   for (let lane = 1; lane < operands.length; lane++) getAsLane(code, operands[lane]).op(`${shape}.replace_lane`, lane);
