@@ -36,3 +36,43 @@ export function pace(): Promise<void> | undefined {
 export function andThen<T, U>(value: Awaitable<T>, next: (value: T) => Awaitable<U>): Awaitable<U> {
   return value instanceof Promise ? value.then(next) : next(value);
 }
+
+/** A try-catch that works the same whether `work` finishes at once or later. */
+export function attempt<T>(work: () => Awaitable<T>, recover: (error: unknown) => Awaitable<T>): Awaitable<T> {
+  try {
+    const result = work();
+    return result instanceof Promise ? result.catch(recover) : result;
+  } catch (error) {
+    return recover(error);
+  }
+}
+
+/** A try-finally likewise. */
+export function ensuring<T>(work: () => Awaitable<T>, cleanUp: () => void): Awaitable<T> {
+  const result = attempt(work, (error) => {
+    cleanUp();
+    throw error;
+  });
+  return andThen(result, (value) => {
+    cleanUp();
+    return value;
+  });
+}
+
+/** Runs `work` for each index in turn, and stays synchronous for as long as it does. */
+export function inSequence(count: number, work: (index: number) => unknown, first = 0): Awaitable<void> {
+  for (let index = first; index < count; index++) {
+    const result = work(index);
+    if (result instanceof Promise) return result.then(() => inSequence(count, work, index + 1));
+  }
+}
+
+/** Drives a generator to its end, giving the event loop turns at its yields. */
+export function paced<T>(work: Generator<void, T>): Awaitable<T> {
+  const deadline = performance.now() + SLICE_MS;
+  for (;;) {
+    const { done, value } = work.next();
+    if (done) return value;
+    if (performance.now() > deadline) return nextTurn().then(() => paced(work));
+  }
+}

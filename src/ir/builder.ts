@@ -113,6 +113,15 @@ export class Builder {
     else this.emit({ kind: 'branch', condition, taken: this.#nested(taken), otherwise: this.#nested(otherwise) });
   }
 
+  /** Generates independent pieces of code and deals their instructions out in turn, so that their latencies overlap. */
+  interleave<Result>(count: number, generate: (copy: number) => Result): Result[] {
+    const results: Result[] = [];
+    const blocks = Array.from({ length: count }, (_, copy) => this.#nested(() => results.push(generate(copy))));
+    const longest = Math.max(...blocks.map((block) => block.length));
+    for (let at = 0; at < longest; at++) for (const block of blocks) if (at < block.length) this.emit(block[at]);
+    return results;
+  }
+
   barrier(): void {
     this.emit({ kind: 'barrier' });
   }

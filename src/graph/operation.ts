@@ -1,0 +1,73 @@
+/** What a pending node computes. Everything that users call is composed from these. */
+import type { Layout } from '../core/layout.ts';
+import { ELEMENTWISE, type ElementwiseOp } from '../ops/elementwise.ts';
+import type { Window } from '../ops/window.ts';
+import type { ReduceOp } from './step.ts';
+
+type Attributes =
+  /** Its values exist. */
+  | { readonly kind: 'stored' }
+  /** `Node.value` at every point. */
+  | { readonly kind: 'scalar' }
+  | { readonly kind: 'position'; readonly layout: Layout }
+  /** Inputs broadcast to the node's shape. */
+  | { readonly kind: 'elementwise'; readonly op: ElementwiseOp }
+  | { readonly kind: 'reshape' }
+  | { readonly kind: 'broadcast' }
+  | { readonly kind: 'permute'; readonly axes: readonly number[] }
+  | { readonly kind: 'slice'; readonly starts: readonly number[]; readonly steps: readonly number[] }
+  /** Each input is a block of the result, with its first corner at its entry of `corners`. */
+  | { readonly kind: 'assemble'; readonly corners: readonly (readonly number[])[] }
+  /** The reduced axes stay, with size 1. */
+  | { readonly kind: 'reduce'; readonly op: ReduceOp; readonly axes: readonly number[] }
+  /** Both inputs have rank 2 or more, and their batch axes broadcast. */
+  | { readonly kind: 'matmul' }
+  | { readonly kind: 'conv'; readonly window: Window; readonly groups: number }
+  | { readonly kind: 'pool'; readonly op: 'max' | 'sum'; readonly window: Window }
+  /** `trusted` indices were computed to be in range, so nothing has to read them back to check. */
+  | { readonly kind: 'take'; readonly axis: number; readonly trusted: boolean }
+  /** Positions along the last axis. */
+  | { readonly kind: 'topK'; readonly largest: boolean };
+
+/** `code` spells the attributes as numbers, so that plans are found by comparing numbers alone. */
+export type Operation = Attributes & { readonly code: readonly number[] };
+
+const wordCodes = new Map<string, number>();
+
+/** A small number that stands for a word from a bounded set. */
+export function codeOfWord(word: string): number {
+  let code = wordCodes.get(word);
+  if (code === undefined) {
+    code = wordCodes.size + 1;
+    wordCodes.set(word, code);
+  }
+  return code;
+}
+
+function spell(value: unknown, code: number[]): void {
+  if (typeof value === 'string') code.push(codeOfWord(value));
+  else if (typeof value !== 'object' || value === null) code.push(Number(value));
+  else if (Array.isArray(value)) for (const item of [value.length, ...value]) spell(item, code);
+  else for (const item of Object.values(value)) spell(item, code);
+}
+
+export function operation(attributes: Attributes): Operation {
+  const code: number[] = [];
+  spell(attributes, code);
+  return Object.assign(attributes, { code });
+}
+
+export const STORED: Operation = operation({ kind: 'stored' });
+export const SCALAR: Operation = operation({ kind: 'scalar' });
+export const RESHAPE: Operation = operation({ kind: 'reshape' });
+export const BROADCAST: Operation = operation({ kind: 'broadcast' });
+export const MATMUL: Operation = operation({ kind: 'matmul' });
+
+export const ELEMENTWISE_OPERATIONS = Object.fromEntries(
+  Object.keys(ELEMENTWISE).map((op) => [op, operation({ kind: 'elementwise', op: op as ElementwiseOp })]),
+) as Readonly<Record<ElementwiseOp, Operation>>;
+
+/** A view only renumbers the elements of its input. */
+export function isView({ kind }: Operation): boolean {
+  return kind === 'reshape' || kind === 'broadcast' || kind === 'permute' || kind === 'slice';
+}

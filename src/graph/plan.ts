@@ -1,0 +1,69 @@
+/** A plan is the steps that compute one structure of graph. Buffers are named by the positions of their nodes. */
+import { BYTES } from '../core/dtype.ts';
+import { type Shape, sizeOf } from '../core/shape.ts';
+import { Fuser, type Group } from './fuse.ts';
+import { bufferOwner, type Lowered, lower } from './lower.ts';
+import type { Precision } from './step.ts';
+import type { Sketch } from './trace.ts';
+
+export interface PlannedStep extends Lowered {
+  readonly output: number;
+  /** The users' names for what it computes. */
+  readonly ops: readonly string[];
+  readonly pin: string | undefined;
+  /** A `take` whose indices have to be checked against this axis before it runs. */
+  readonly indexed: { readonly shape: Shape; readonly axis: number } | undefined;
+}
+
+export interface Plan {
+  /** In an order that they can run in. */
+  readonly steps: readonly PlannedStep[];
+  /** Stored nodes. */
+  readonly leaves: readonly number[];
+  /** Nodes that end up computed, each with the node whose buffer it takes. */
+  readonly results: readonly { readonly node: number; readonly buffer: number }[];
+  /** Per node: the bytes of its values, and how many steps and results use its buffer. */
+  readonly bytes: readonly number[];
+  readonly readers: readonly number[];
+  readonly sketches: readonly Sketch[];
+}
+
+function namesOf({ node, fusions }: Group, sketches: readonly Sketch[]): string[] {
+  const members = new Set([node, ...fusions.flatMap((fusion) => fusion.members)]);
+  const ordered = [...members].sort((a, b) => a - b).map((member) => sketches[member]);
+  const plain = ({ operation }: Sketch): string => ('op' in operation ? operation.op : operation.kind);
+  const names = ordered.map((sketch) => sketch.label ?? plain(sketch)).filter((name) => name !== '');
+  return names.length > 0 ? names : ordered.map(plain);
+}
+
+/** Yields between nodes, so that the caller can give the event loop turns while a large graph is planned. */
+export function* makePlan(sketches: readonly Sketch[], precision: Precision): Generator<void, Plan> {
+  const fuser = new Fuser(sketches);
+  const groups: Group[] = [];
+  for (let node = sketches.length - 1; node >= 0; node--) {
+    const group = fuser.visit(node);
+    if (group) groups.push(group);
+    yield;
+  }
+  const steps: PlannedStep[] = [];
+  const readers = sketches.map(() => 0);
+  for (const group of groups.reverse()) {
+    const { operation, inputs } = sketches[group.node];
+    const lowered = lower(group, sketches, precision);
+    const indexed =
+      operation.kind === 'take' && !operation.trusted
+        ? { shape: sketches[inputs[0]].shape, axis: operation.axis }
+        : undefined;
+    steps.push({ ...lowered, output: group.node, ops: namesOf(group, sketches), pin: group.pin, indexed });
+    for (const input of lowered.inputs) readers[input]++;
+    yield;
+  }
+  const positions = [...sketches.keys()];
+  const isStored = (node: number): boolean => sketches[node].operation.kind === 'stored';
+  const results = positions
+    .filter((node) => (isStored(node) ? sketches[node].isRoot : fuser.buffered[node] && fuser.kept[node]))
+    .map((node) => ({ node, buffer: bufferOwner(sketches, node) }));
+  for (const { buffer } of results) readers[buffer]++;
+  const bytes = sketches.map(({ shape, dtype }) => sizeOf(shape) * BYTES[dtype]);
+  return { steps, leaves: positions.filter(isStored), results, bytes, readers, sketches };
+}
