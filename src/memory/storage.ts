@@ -1,0 +1,99 @@
+/** The values of a tensor, wherever they are. */
+import type { HostBuffer } from '../core/host-buffer.ts';
+import type { DeviceBuffer } from '../devices/device.ts';
+import type { Stored } from '../graph/node.ts';
+import type { Block, Space } from './space.ts';
+
+export interface Copy {
+  readonly block: Block;
+  /** The key of a derived form; absent for the values themselves. */
+  readonly form: string | undefined;
+}
+
+/** The pooled blocks of one storage. It does not refer back to the storage, so it can be its finalizer's argument. */
+export class Residence {
+  readonly byteLength: number;
+  copies: Copy[] = [];
+  /** Work in flight is using it, so it may not be evicted. */
+  locks = 0;
+  lastUse = 0;
+  /** The storage has a host copy of its own, outside any pool. */
+  hasOwnCopy: boolean;
+  /** Where that copy is counted, if it is large enough to count. */
+  chargedTo: Space | undefined = undefined;
+  /** The transfer or packing in progress; it never rejects. */
+  changing: Promise<void> | undefined = undefined;
+  readonly #all: Set<Residence>;
+
+  constructor(byteLength: number, hasOwnCopy: boolean, all: Set<Residence>) {
+    this.byteLength = byteLength;
+    this.hasOwnCopy = hasOwnCopy;
+    this.#all = all;
+    all.add(this);
+  }
+
+  find(space: Space, form?: string): Copy | undefined {
+    for (const copy of this.copies) if (copy.block.space === space && copy.form === form) return copy;
+    return undefined;
+  }
+
+  drop(space: Space, formsOnly = false): void {
+    const isDropped = ({ block, form }: Copy): boolean => block.space === space && (!formsOnly || form !== undefined);
+    for (const { block } of this.copies.filter(isDropped)) space.release(block);
+    this.copies = this.copies.filter((copy) => !isDropped(copy));
+  }
+
+  free(isGarbage = false): void {
+    if (this.changing) {
+      void this.changing.then(() => this.free(isGarbage));
+      return;
+    }
+    for (const { block } of this.copies) block.space.release(block, isGarbage);
+    this.copies = [];
+    this.chargedTo?.charge(-this.byteLength);
+    this.chargedTo = undefined;
+    this.#all.delete(this);
+  }
+}
+
+export class Storage implements Stored {
+  readonly byteLength: number;
+  /**
+   * A host copy that the garbage collector frees directly, as it must for tensors made in a loop that never yields
+   * to a finalizer. Tiny results have only this, and cost no bookkeeping.
+   */
+  own: HostBuffer | undefined;
+  residence: Residence | undefined = undefined;
+  /** Steps made it, so the next value of a loop's state will appear wherever those steps run. */
+  isComputed = false;
+  /** A finalizer will free its residence. */
+  isWatched = false;
+  uses = 0;
+  productUses = 0;
+  nonZeros: number | undefined = undefined;
+  /** The least and greatest element, once checked as indices. */
+  indexRange: readonly [number, number] | undefined = undefined;
+  /** The time that evaluations have lost because it was not on a better device. */
+  rentMs = 0;
+  #owners = 0;
+
+  constructor(byteLength: number, own: HostBuffer | undefined) {
+    this.byteLength = byteLength;
+    this.own = own;
+  }
+
+  bufferOn(space: Space): DeviceBuffer | undefined {
+    if (this.own !== undefined && space.device === undefined) return this.own;
+    return this.residence?.find(space)?.block.buffer;
+  }
+
+  retain(): void {
+    this.#owners++;
+  }
+
+  release(): void {
+    if (--this.#owners > 0) return;
+    this.own = undefined;
+    this.residence?.free();
+  }
+}

@@ -1,0 +1,56 @@
+/** Every copy between memories goes through here, to be counted and to have its failure laid at the right door. */
+import { bytesOf, type HostBuffer } from '../core/host-buffer.ts';
+import { type Awaitable, attempt, pace } from '../core/pacing.ts';
+import type { Device } from '../devices/device.ts';
+import type { Block } from './space.ts';
+
+/** About a millisecond of copying into untouched pages. */
+const COPY_CHUNK_BYTES = 2 ** 20;
+
+const culprits = new WeakMap<object, Device>();
+
+/** The device whose transfer raised this error, if one did. */
+export function culpritOf(error: unknown): Device | undefined {
+  return error instanceof Error ? culprits.get(error) : undefined;
+}
+
+function onDevice(device: Device, transfer: () => Awaitable<void>): Awaitable<void> {
+  return attempt(transfer, (error) => {
+    if (error instanceof Error) culprits.set(error, device);
+    throw error;
+  });
+}
+
+async function copyInChunks(source: HostBuffer, target: HostBuffer): Promise<void> {
+  for (let start = 0; start < target.byteLength; start += COPY_CHUNK_BYTES) {
+    const end = Math.min(start + COPY_CHUNK_BYTES, target.byteLength);
+    bytesOf(target, start, end).set(bytesOf(source, start, end));
+    await pace();
+  }
+}
+
+export class Traffic {
+  uploadedBytes = 0;
+  downloadedBytes = 0;
+  /** Uploads that an earlier copy made needless, and about how long they would have taken. */
+  savedBytes = 0;
+  savedMs = 0;
+
+  upload(source: HostBuffer, { space, buffer }: Block): Awaitable<void> {
+    const device = space.device as Device;
+    this.uploadedBytes += source.byteLength;
+    return onDevice(device, () => device.write(buffer, source));
+  }
+
+  download({ space, buffer }: Block, target: HostBuffer): Awaitable<void> {
+    const device = space.device as Device;
+    this.downloadedBytes += target.byteLength;
+    return onDevice(device, () => device.read(buffer, target));
+  }
+
+  /** A device that shares host memory copies on all its threads. */
+  copyOnHost(source: HostBuffer, target: HostBuffer, device: Device | undefined): Awaitable<void> {
+    if (device) return onDevice(device, () => device.read(source, target));
+    return copyInChunks(source, target);
+  }
+}
