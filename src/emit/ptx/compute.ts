@@ -1,0 +1,130 @@
+/** Arithmetic, lane by lane. Floats name their rounding mode, which is what stops the assembler fusing them. */
+import type { Instruction, Opcode, ScalarType } from '../../ir/kernel.ts';
+import { vector, type Writer } from './writer.ts';
+
+type Compute = Extract<Instruction, { kind: 'compute' }>;
+
+const WHOLE_WARP = '0xffffffff';
+const LAST_LANE = 31;
+
+export function writeCompute(writer: Writer, instruction: Compute): void {
+  const { op, result, operands, immediates } = instruction;
+  const targets = writer.lanes(result);
+  const sources = operands.map((operand) => writer.lanes(operand));
+  const gather = (pick: (lane: number) => string): void => {
+    for (const [lane, target] of targets.entries()) writer.line(`mov.${writer.typeOf(result.type)}`, target, pick(lane));
+  };
+  if (op === 'splat') gather(() => sources[0][0]);
+  else if (op === 'pack') gather((lane) => sources[lane][0]);
+  else if (op === 'extract') gather(() => sources[0][immediates[0]]);
+  else if (op === 'shuffle') gather((lane) => sources.flat()[immediates[lane]]);
+  else if (op === 'anyLane') {
+    gather(() => '%false');
+    for (const source of sources[0]) writer.line('or.pred', targets[0], targets[0], source);
+  } else {
+    for (const [lane, target] of targets.entries()) {
+      const inputs = sources.map((source) => source[lane]);
+      const mnemonic = mnemonicOf(writer, op, operands[0].type, result.type);
+      if (mnemonic) writer.line(mnemonic, target, ...inputs);
+      else writeSequence(writer, instruction, target, inputs);
+    }
+  }
+}
+
+/** The single instruction that does `op`, where there is one. */
+function mnemonicOf(writer: Writer, op: Opcode, from: ScalarType, to: ScalarType): string | undefined {
+  const [type, bits] = [writer.typeOf(from), writer.bitsOf(from)];
+  const unsigned = bits.replace('b', 'u');
+  const isFloat = type.startsWith('f');
+  switch (op) {
+    case 'neg':
+    case 'abs':
+    case 'min':
+    case 'max':
+      return `${op}.${type}`;
+    case 'add':
+    case 'sub':
+    case 'sqrt':
+      return isFloat ? `${op}.rn.${type}` : `${op}.${type}`;
+    case 'mul':
+      return isFloat ? `mul.rn.${type}` : `mul.lo.${type}`;
+    case 'fma':
+      return isFloat ? `fma.rn.${type}` : `mad.lo.${type}`;
+    case 'div':
+    case 'rem':
+      return isFloat ? `${op}.rn.${type}` : `${op}.${unsigned}`;
+    case 'floor':
+      return isFloat ? `cvt.rmi.${type}.${type}` : `mov.${type}`;
+    case 'round':
+      return isFloat ? `cvt.rni.${type}.${type}` : `mov.${type}`;
+    case 'minNaN':
+    case 'maxNaN':
+      if (!isFloat) return `${op.slice(0, 3)}.${type}`;
+      return type === 'f32' && writer.architecture !== 'sm_50' ? `${op.slice(0, 3)}.NaN.f32` : undefined;
+    case 'not':
+    case 'and':
+    case 'or':
+    case 'xor':
+      return `${op}.${bits}`;
+    case 'shiftLeft':
+      return `shl.${bits}`;
+    case 'shiftRight':
+      return `shr.${type}`;
+    case 'shiftRightUnsigned':
+      return `shr.${unsigned}`;
+    case 'ne':
+      return isFloat ? `setp.neu.${type}` : `setp.ne.${type}`;
+    case 'eq':
+    case 'lt':
+    case 'le':
+    case 'gt':
+    case 'ge':
+      return `setp.${op}.${type}`;
+    case 'bitcast':
+      return `mov.${type}`;
+    case 'convert':
+      return conversion(type, writer.typeOf(to));
+    default:
+      return undefined;
+  }
+}
+
+function conversion(from: string, to: string): string {
+  if (from === to) return `mov.${to}`;
+  if (to.startsWith('s')) return `cvt${from.startsWith('f') ? '.rzi' : ''}.${to}.${from}`;
+  return `cvt${from === 'f32' ? '' : '.rn'}.${to}.${from}`;
+}
+
+function writeSequence(writer: Writer, instruction: Compute, target: string, [a, b, c]: readonly string[]): void {
+  const { op, operands, result, immediates } = instruction;
+  const [from, to] = [writer.typeOf(operands[0].type), writer.typeOf(result.type)];
+  const into = (bits: 'pred' | 'b16' | 'b32' | 'b64', mnemonic: string, ...inputs: (string | number)[]): string => {
+    const temporary = writer.temporary(bits);
+    writer.line(mnemonic, temporary, ...inputs);
+    return temporary;
+  };
+  const wordsOf = (wide: string): string[] => {
+    const words = [writer.temporary('b32'), writer.temporary('b32')];
+    writer.line('mov.b64', vector(words), into('b64', `mov.${from}`, wide));
+    return words;
+  };
+  const exchange = (word: string): string => into('b32', 'shfl.sync.bfly.b32', word, immediates[0], LAST_LANE, WHOLE_WARP);
+
+  if (op === 'select' && to !== 'pred') writer.line(`selp.${to}`, target, b, c, a);
+  else if (op === 'select') {
+    writer.line('or.pred', target, into('pred', 'and.pred', a, b), into('pred', 'and.pred', into('pred', 'not.pred', a), c));
+  } else if (op === 'isNaN') {
+    if (from.startsWith('f')) writer.line(`setp.nan.${from}`, target, a, a);
+    else writer.line('mov.pred', target, '%false');
+  } else if (op === 'minNaN' || op === 'maxNaN') {
+    writer.line(`${op.slice(0, 3)}.${to}`, target, a, b);
+    writer.line(`@${into('pred', `setp.nan.${to}`, a, b)} add.rn.${to}`, target, a, b);
+  } else if (op === 'highWord') writer.line('mov.b32', target, wordsOf(a)[1]);
+  else if (op === 'fromHighWord') writer.line('mov.b64', target, vector([into('b32', 'mov.b32', 0), into('b32', 'mov.b32', a)]));
+  else if (op === 'toHalf') writer.line('cvt.u32.u16', target, into('b16', 'cvt.rn.f16.f32', a));
+  else if (op === 'fromHalf') writer.line('cvt.f32.f16', target, into('b16', 'cvt.u16.u32', a));
+  else if (op !== 'subgroupXor') throw new TypeError(`PTX has no ${op} of ${from}`);
+  else if (to === 'pred') writer.line('setp.ne.s32', target, exchange(into('b32', 'selp.s32', 1, 0, a)), 0);
+  else if (to.endsWith('64')) writer.line('mov.b64', target, vector(wordsOf(a).map(exchange)));
+  else writer.line('mov.b32', target, exchange(into('b32', `mov.${to}`, a)));
+}

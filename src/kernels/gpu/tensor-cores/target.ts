@@ -1,0 +1,31 @@
+/** What the tensor-core kernels know about an NVIDIA card, and what they ask of it beyond a plain launch. */
+import type { Launch } from '../../program.ts';
+import type { GpuTarget } from '../../target.ts';
+
+export interface CudaTarget extends GpuTarget {
+  /** `mma.sync` on halves, with `cp.async`: Ampere and later. */
+  readonly hasMma: boolean;
+  /** `wgmma`, with the tensor copy engine: Hopper. */
+  readonly hasWgmma: boolean;
+}
+
+/** Describes an array of 16-bit elements to the copy engine, innermost axis first. Reads outside it give zeros. */
+export interface TensorMap {
+  /** Position in the program's buffers. */
+  readonly buffer: number;
+  readonly byteOffset: number;
+  readonly sizes: readonly number[];
+  /** Of every axis but the first, which is contiguous. Multiples of 16. */
+  readonly byteStrides: readonly number[];
+  /** The sizes of the block that one copy moves. */
+  readonly box: readonly number[];
+  readonly swizzleBytes: number;
+}
+
+export interface MappedLaunch extends Launch {
+  readonly tensorMaps: readonly TensorMap[];
+}
+
+export function tensorMapsOf(launch: Launch | MappedLaunch): readonly TensorMap[] {
+  return 'tensorMaps' in launch ? launch.tensorMaps : [];
+}
