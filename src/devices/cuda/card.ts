@@ -27,6 +27,16 @@ const MAX_BUFFERS_PER_KERNEL = 256;
 /** CUDA 12.0 is the first that compiles Hopper's own instructions. */
 const HOPPER_DRIVER_VERSION = 12_000;
 
+type Rates = Pick<CudaTarget, 'halfProductsPerClock' | 'floatProductsPerClock'>;
+
+/** The driver does not report these. They only steer the choice of a first kernel. */
+const PRODUCTS_PER_CLOCK: Readonly<Record<string, Rates>> = {
+  '8.0': { halfProductsPerClock: 1024, floatProductsPerClock: 64 },
+  '9.0': { halfProductsPerClock: 2048, floatProductsPerClock: 128 },
+  '10.0': { halfProductsPerClock: 1024, floatProductsPerClock: 128 },
+};
+const DESKTOP_PRODUCTS_PER_CLOCK: Rates = { halfProductsPerClock: 256, floatProductsPerClock: 128 };
+
 export interface Card {
   readonly handle: number;
   readonly info: DeviceInfo;
@@ -60,6 +70,7 @@ export function describeCard(driver: Driver, ordinal: number): Card {
     f64: true,
     hasMma: major >= 8,
     hasWgmma: isHopper,
+    ...(PRODUCTS_PER_CLOCK[`${major}.${minor}`] ?? DESKTOP_PRODUCTS_PER_CLOCK),
   };
   const hardware: Hardware = {
     computeUnits: target.computeUnits,

@@ -54,6 +54,7 @@ export const DRIVER_FUNCTIONS = {
   cuGraphExecDestroy: 'uintptr_t',
   cuGraphLaunch: 'uintptr_t, uintptr_t',
   cuTensorMapEncodeTiled: 'uintptr_t, int, uint, uintptr_t, void *, void *, void *, void *, int, int, int, int',
+  cuTensorMapEncodeIm2col: 'uintptr_t, int, uint, uintptr_t, void *, void *, void *, void *, uint, uint, void *, int, int, int, int',
 } as const;
 
 export type DriverFunction = keyof typeof DRIVER_FUNCTIONS;

@@ -47,7 +47,9 @@ const MAP_ALIGNMENT = 64;
 /** `CUDA_KERNEL_NODE_PARAMS_v1`: the function, seven 32-bit sizes, the parameter table and an unused pointer. */
 const NODE = { sizes: 8, parameters: 40, bytes: 56 } as const;
 const MAP_TYPE_UINT16 = 1;
-const MAP_SWIZZLE: Readonly<Record<number, number>> = { 0: 0, 32: 1, 64: 2, 128: 3 };
+const MAP_INTERLEAVE_NONE = 0;
+const MAP_SWIZZLE_128B = 3;
+const MAP_FILL_ZEROS = 0;
 const MAP_L2_PROMOTION_256B = 3;
 
 /**
@@ -137,22 +139,16 @@ export class BoundKernel {
   }
 
   #encodeMap(slot: number, address: number): void {
-    const { byteOffset, sizes, byteStrides, box, swizzleBytes } = this.#maps[slot];
-    const status = this.#context.api.cuTensorMapEncodeTiled(
-      this.#start + slot * MAP_BYTES,
-      MAP_TYPE_UINT16,
-      sizes.length,
-      address + byteOffset,
-      BigUint64Array.from(sizes, BigInt),
-      BigUint64Array.from(byteStrides, BigInt),
-      Uint32Array.from(box),
-      new Uint32Array(box.length).fill(1),
-      0,
-      MAP_SWIZZLE[swizzleBytes],
-      MAP_L2_PROMOTION_256B,
-      0,
-    );
-    this.#context.check(status, 'cuTensorMapEncodeTiled');
+    const context = this.#context;
+    const { byteOffset, sizes, byteStrides, box, windows } = this.#maps[slot];
+    const shape = [sizes, byteStrides].map((counts) => BigUint64Array.from(counts, BigInt));
+    const array = [this.#start + slot * MAP_BYTES, MAP_TYPE_UINT16, sizes.length, address + byteOffset, ...shape];
+    const name = windows ? 'cuTensorMapEncodeIm2col' : 'cuTensorMapEncodeTiled';
+    const walk = windows
+      ? [Int32Array.from(windows.lower), Int32Array.from(windows.upper), ...box, Uint32Array.of(1, ...windows.stride, 1)]
+      : [Uint32Array.from(box), Uint32Array.from(box, () => 1)];
+    const options = [MAP_INTERLEAVE_NONE, MAP_SWIZZLE_128B, MAP_L2_PROMOTION_256B, MAP_FILL_ZEROS];
+    context.check(context.api[name](...array, ...walk, ...options), name);
     this.#mapped[slot] = address;
   }
 }

@@ -47,7 +47,7 @@ const INSERTIONS: Readonly<Record<number, readonly string[]>> = {
 };
 
 /** Packs lanes of `laneBits` each into one word, lowest first. */
-export function packWord(writer: Writer, lanes: readonly string[], laneBits: number): string {
+function packWord(writer: Writer, lanes: readonly string[], laneBits: number): string {
   return lanes.reduce((below, lane, position) => {
     const word = writer.temporary('b32');
     writer.line('prmt.b32', word, below, lane, INSERTIONS[laneBits][position]);
