@@ -25,16 +25,21 @@ function everyInstruction(indexBits: 32 | 64) {
     for (const op of [...binary, ...(isFloat ? [] : ['rem', 'and', 'or', 'xor'])]) {
       for (const result of [x[op](y), x[op](3), x.like(-3)[op](x.like(5))]) keep(result);
     }
-    const unary = isFloat ? ['sqrt', 'floor', 'round', 'isNaN'] : ['not', 'shiftLeft', 'shiftRight', 'shiftRightUnsigned'];
-    for (const op of ['neg', 'abs', 'subgroupXor', ...unary]) for (const operand of [x, x.like(7)]) keep(operand[op](4));
+    const unary = isFloat
+      ? ['sqrt', 'floor', 'round', 'isNaN']
+      : ['not', 'shiftLeft', 'shiftRight', 'shiftRightUnsigned'];
+    for (const op of ['neg', 'abs', 'subgroupXor', ...unary])
+      for (const operand of [x, x.like(7)]) keep(operand[op](4));
     for (const to of ['f32', 'f64', 'i32', 'index'] as const) keep(x.convert(to));
     const mask = x.lt(y);
-    for (const result of [mask.select(x, -1), mask.select(x.eq(1), mask.like(1)), mask.not().xor(mask.like(0))]) keep(result);
+    for (const result of [mask.select(x, -1), mask.select(x.eq(1), mask.like(1)), mask.not().xor(mask.like(0))])
+      keep(result);
     for (const result of [mask.anyLane(), mask.subgroupXor(1), x.fma(y, 2), builder.pack([y, y.like(1)])]) keep(result);
     if (x.lanes > 1) keep(x.shuffle(y.splat(2), [3, 0]).lane(1));
     for (const operand of [x, x.like(1)]) {
       if (type === 'f32') for (const result of [operand.bitcast(), toHalf(operand)]) keep(result);
-      if (type === 'i32') for (const result of [operand.bitcast(), operand.fromHighWord(), fromHalf(operand)]) keep(result);
+      if (type === 'i32')
+        for (const result of [operand.bitcast(), operand.fromHighWord(), fromHalf(operand)]) keep(result);
       if (type === 'f64') keep(operand.highWord());
     }
   }
@@ -50,19 +55,24 @@ function everyInstruction(indexBits: 32 | 64) {
   }
   const total = builder.variable(builder.constant('f32', 0, 2));
   builder.loop(0, thread, 2, (counter) => {
-    builder.branch(counter.eq(8), () => builder.break(), () => total.set(total.add(1)));
+    builder.branch(
+      counter.eq(8),
+      () => builder.break(),
+      () => total.set(total.add(1)),
+    );
   });
   keep(total);
   return builder.finish('everything', 64);
 }
 
 describe('PTX', () => {
-  it.skipIf(!hasPtxas).each([['sm_50', 32], ['sm_80', 64], ['sm_90a', 32]] as const)(
-    'assembles every instruction for %s with %i-bit indices (needs ptxas)',
-    (architecture, indexBits) => {
-      expect(assemble(everyInstruction(indexBits), architecture)).toMatch(/Used \d+ registers/);
-    },
-  );
+  it.skipIf(!hasPtxas).each([
+    ['sm_50', 32],
+    ['sm_80', 64],
+    ['sm_90a', 32],
+  ] as const)('assembles every instruction for %s with %i-bit indices (needs ptxas)', (architecture, indexBits) => {
+    expect(assemble(everyInstruction(indexBits), architecture)).toMatch(/Used \d+ registers/);
+  });
 
   it('forbids the assembler to fuse a product and a sum', () => {
     const builder = builderOf(32);

@@ -15,7 +15,10 @@ export function assemble(kernel: Kernel, architecture: Architecture): string {
     writeFileSync(join(folder, 'kernel.ptx'), emitPtx(kernel, architecture).text);
     // Recent toolkits still read PTX for old cards, but no longer generate their machine code.
     const card = architecture === 'sm_50' ? 'sm_75' : architecture;
-    const { status, stderr } = spawnSync('ptxas', ['-v', `-arch=${card}`, 'kernel.ptx'], { cwd: folder, encoding: 'utf8' });
+    const { status, stderr } = spawnSync('ptxas', ['-v', `-arch=${card}`, 'kernel.ptx'], {
+      cwd: folder,
+      encoding: 'utf8',
+    });
     if (status !== 0) throw new Error(`ptxas refused ${kernel.name}:\n${stderr}`);
     return stderr;
   } finally {

@@ -1,6 +1,7 @@
 /** What the driver says about a card, none of which needs a context. */
 import type { Architecture } from '../../emit/ptx/writer.ts';
 import type { CudaTarget } from '../../kernels/gpu/tensor-cores/target.ts';
+import { chipNamed } from '../chip.ts';
 import type { DeviceInfo, Hardware } from '../device.ts';
 import { type Driver, type DriverFunction, textOf } from './driver.ts';
 
@@ -46,7 +47,8 @@ export interface Card {
 
 export function describeCard(driver: Driver, ordinal: number): Card {
   const handle = driver.query('cuDeviceGet', ordinal);
-  const attribute = (name: keyof typeof ATTRIBUTES): number => driver.query('cuDeviceGetAttribute', ATTRIBUTES[name], handle);
+  const attribute = (name: keyof typeof ATTRIBUTES): number =>
+    driver.query('cuDeviceGetAttribute', ATTRIBUTES[name], handle);
   const text = (name: DriverFunction): string => {
     const bytes = new Uint8Array(256);
     driver.check(driver.api[name](bytes, bytes.length - 1, handle), name);
@@ -90,7 +92,7 @@ export function describeCard(driver: Driver, ordinal: number): Card {
     kind: 'cuda',
     name,
     driver: `CUDA ${Math.floor(driver.version / 1000)}.${(driver.version % 1000) / 10}, sm_${major}${minor}`,
-    chip: name,
+    chip: chipNamed(name),
     pciBusId: text('cuDeviceGetPCIBusId').toLowerCase(),
     software: false,
     sharesHostMemory: false,

@@ -96,7 +96,9 @@ export class Context {
   /** Like `create`, for a slow function. */
   createOffThread(name: DriverFunction, destructor: DriverFunction, ...args: Argument[]): Promise<number> {
     const cell = resultCell();
-    return this.track(this.offThread(this.driver.call(name, cell, ...args)).then(() => this.own(Number(cell[0]), destructor)));
+    return this.track(
+      this.offThread(this.driver.call(name, cell, ...args)).then(() => this.own(Number(cell[0]), destructor)),
+    );
   }
 
   createStream(): Promise<number> {
@@ -149,7 +151,11 @@ export class Context {
     await Promise.allSettled(this.#background);
     const destructors = this.#disown([...this.#owned.keys()].reverse());
     try {
-      await driver.offThread(driver.call('cuCtxSetCurrent', this.#handle), driver.call('cuCtxSynchronize'), ...destructors);
+      await driver.offThread(
+        driver.call('cuCtxSetCurrent', this.#handle),
+        driver.call('cuCtxSynchronize'),
+        ...destructors,
+      );
     } catch (error) {
       // A faulted context refuses every call, and its memory goes when it does.
       if (!wasLost && !(error instanceof DeviceLostError)) throw error;

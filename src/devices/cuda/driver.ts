@@ -1,5 +1,11 @@
 /** The CUDA driver API, and what its status codes mean to us. */
-import { DeviceError, DeviceLostError, DeviceUnavailableError, messageOf, OutOfMemoryError } from '../../core/errors.ts';
+import {
+  DeviceError,
+  DeviceLostError,
+  DeviceUnavailableError,
+  messageOf,
+  OutOfMemoryError,
+} from '../../core/errors.ts';
 import {
   type Argument,
   type Call,
@@ -54,7 +60,8 @@ export const DRIVER_FUNCTIONS = {
   cuGraphExecDestroy: 'uintptr_t',
   cuGraphLaunch: 'uintptr_t, uintptr_t',
   cuTensorMapEncodeTiled: 'uintptr_t, int, uint, uintptr_t, void *, void *, void *, void *, int, int, int, int',
-  cuTensorMapEncodeIm2col: 'uintptr_t, int, uint, uintptr_t, void *, void *, void *, void *, uint, uint, void *, int, int, int, int',
+  cuTensorMapEncodeIm2col:
+    'uintptr_t, int, uint, uintptr_t, void *, void *, void *, void *, uint, uint, void *, int, int, int, int',
 } as const;
 
 export type DriverFunction = keyof typeof DRIVER_FUNCTIONS;
@@ -62,7 +69,9 @@ export type DriverFunction = keyof typeof DRIVER_FUNCTIONS;
 export const NOT_READY = 600;
 const OUT_OF_MEMORY = 2;
 /** Faults that leave a context unusable for the rest of the process: bad addresses, traps, timeouts, ECC errors. */
-const STICKY: ReadonlySet<number> = new Set([4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 810, 911, 999]);
+const STICKY: ReadonlySet<number> = new Set([
+  4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 810, 911, 999,
+]);
 /** CUDA 11.4, the first with every graph function that we call. */
 const OLDEST_VERSION = 11_040;
 

@@ -42,7 +42,8 @@ export class GraphCache {
 
   /** Queues `runs` as a graph if it can, and says whether it did. */
   replay(runs: readonly Run[]): boolean {
-    if (runs.length < 2 || runs.reduce((count, run) => count + run.routine.kernels.length, 0) < MIN_KERNELS) return false;
+    if (runs.length < 2 || runs.reduce((count, run) => count + run.routine.kernels.length, 0) < MIN_KERNELS)
+      return false;
     const sequence = this.#recall(runs);
     if (++sequence.repeats < REPEATS_BEFORE_GRAPH) return false;
     if (sequence.graph) this.#patch(sequence.graph, sequence.runs, runs);
@@ -60,7 +61,8 @@ export class GraphCache {
       hash = (Math.imul(hash, 0x01000193) + (this.#ids.get(routine) ?? 0)) | 0;
     }
     const known = this.#sequences.get(hash);
-    const isSame = known?.runs.length === runs.length && known.runs.every((run, at) => run.routine === runs[at].routine);
+    const isSame =
+      known?.runs.length === runs.length && known.runs.every((run, at) => run.routine === runs[at].routine);
     const sequence = isSame ? known : { runs, repeats: 0 };
     if (isSame) this.#sequences.delete(hash);
     else this.#forget(hash);
@@ -83,13 +85,23 @@ export class GraphCache {
       routine.kernels.map((kernel) => {
         const added = new BigUint64Array(1);
         kernel.bind(addresses, scalars);
-        const status = context.api.cuGraphAddKernelNode(added, source, previous.length ? previous : null, previous.length, kernel.node);
+        const status = context.api.cuGraphAddKernelNode(
+          added,
+          source,
+          previous.length ? previous : null,
+          previous.length,
+          kernel.node,
+        );
         context.check(status, 'cuGraphAddKernelNode');
         previous = added;
         return Number(added[0]);
       }),
     );
-    return { source, nodes, executable: context.create('cuGraphInstantiateWithFlags', 'cuGraphExecDestroy', source, 0) };
+    return {
+      source,
+      nodes,
+      executable: context.create('cuGraphInstantiateWithFlags', 'cuGraphExecDestroy', source, 0),
+    };
   }
 
   #patch({ executable, nodes }: Graph, before: readonly Run[], runs: readonly Run[]): void {

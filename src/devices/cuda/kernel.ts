@@ -106,8 +106,10 @@ export class BoundKernel {
 
   bind(addresses: readonly number[], scalars: readonly number[]): void {
     const { buffers, arguments: values } = this.#launch;
-    for (let slot = 0; slot < buffers.length; slot++) this.#setWide(this.#slots + slot * SLOT_BYTES, addresses[buffers[slot]]);
-    for (const position of this.#scalarPositions) this.#setArgument(position, resolveArgument(values[position], scalars));
+    for (let slot = 0; slot < buffers.length; slot++)
+      this.#setWide(this.#slots + slot * SLOT_BYTES, addresses[buffers[slot]]);
+    for (const position of this.#scalarPositions)
+      this.#setArgument(position, resolveArgument(values[position], scalars));
     for (let slot = 0; slot < this.#maps.length; slot++) {
       const address = addresses[this.#maps[slot].buffer];
       if (address !== this.#mapped[slot]) this.#encodeMap(slot, address);
@@ -119,7 +121,19 @@ export class BoundKernel {
     const context = this.#context;
     const { handle, threads, sharedBytes } = this.#launch.kernel.code;
     const [x, y, z] = this.#groups;
-    const status = context.api.cuLaunchKernel(handle, x, y, z, threads, 1, 1, sharedBytes, context.stream, this.#table, 0);
+    const status = context.api.cuLaunchKernel(
+      handle,
+      x,
+      y,
+      z,
+      threads,
+      1,
+      1,
+      sharedBytes,
+      context.stream,
+      this.#table,
+      0,
+    );
     context.check(status, 'cuLaunchKernel');
   }
 
@@ -145,7 +159,12 @@ export class BoundKernel {
     const array = [this.#start + slot * MAP_BYTES, MAP_TYPE_UINT16, sizes.length, address + byteOffset, ...shape];
     const name = windows ? 'cuTensorMapEncodeIm2col' : 'cuTensorMapEncodeTiled';
     const walk = windows
-      ? [Int32Array.from(windows.lower), Int32Array.from(windows.upper), ...box, Uint32Array.of(1, ...windows.stride, 1)]
+      ? [
+          Int32Array.from(windows.lower),
+          Int32Array.from(windows.upper),
+          ...box,
+          Uint32Array.of(1, ...windows.stride, 1),
+        ]
       : [Uint32Array.from(box), Uint32Array.from(box, () => 1)];
     const options = [MAP_INTERLEAVE_NONE, MAP_SWIZZLE_128B, MAP_L2_PROMOTION_256B, MAP_FILL_ZEROS];
     context.check(context.api[name](...array, ...walk, ...options), name);

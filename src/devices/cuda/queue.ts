@@ -116,7 +116,8 @@ export class Queue {
   #startTimed({ routine, addresses, scalars }: Run, report: (ms: number) => void): void {
     const context = this.#context;
     this.#reportTimings();
-    const timer = (): number => this.#spareTimers.pop() ?? context.create('cuEventCreate', 'cuEventDestroy_v2', EVENT_WITH_TIMING);
+    const timer = (): number =>
+      this.#spareTimers.pop() ?? context.create('cuEventCreate', 'cuEventDestroy_v2', EVENT_WITH_TIMING);
     const [start, end] = [timer(), timer()];
     context.check(context.api.cuEventRecord(start, context.stream), 'cuEventRecord');
     routine.start(addresses, scalars);

@@ -1,5 +1,5 @@
-import type { Form, Program } from '../../kernels/program.ts';
 import { tensorMapsOf } from '../../kernels/gpu/tensor-cores/target.ts';
+import type { Form, Program } from '../../kernels/program.ts';
 import type { Routine } from '../device.ts';
 import type { CompiledProgram } from '../programs.ts';
 import type { Context } from './context.ts';

@@ -65,7 +65,12 @@ export class Transfers {
     queue.flush();
     if (source.byteLength > INLINE_BYTES) return this.#upload(buffer, source);
     buffer.lastUse = ++queue.issued;
-    const status = context.api.cuMemcpyHtoDAsync_v2(buffer.address, this.#addressOf(source), source.byteLength, context.stream);
+    const status = context.api.cuMemcpyHtoDAsync_v2(
+      buffer.address,
+      this.#addressOf(source),
+      source.byteLength,
+      context.stream,
+    );
     context.check(status, 'cuMemcpyHtoDAsync_v2');
   }
 
@@ -78,8 +83,13 @@ export class Transfers {
     if (!isSmall) context.order(context.stream, stream);
     const copied = this.#inChunks(target, (slot, start, bytes) => {
       context.enter();
-      context.check(context.api.cuMemcpyDtoHAsync_v2(slot.address, buffer.address + start, bytes, stream), 'cuMemcpyDtoHAsync_v2');
-      return andThen(context.wait(context.mark(stream)), () => this.#copy(this.#addressOf(target) + start, slot.address, bytes, isSmall));
+      context.check(
+        context.api.cuMemcpyDtoHAsync_v2(slot.address, buffer.address + start, bytes, stream),
+        'cuMemcpyDtoHAsync_v2',
+      );
+      return andThen(context.wait(context.mark(stream)), () =>
+        this.#copy(this.#addressOf(target) + start, slot.address, bytes, isSmall),
+      );
     });
     return andThen(copied, () => queue.reached(issued));
   }
@@ -91,7 +101,10 @@ export class Transfers {
     const staged = this.#inChunks(source, (slot, start, bytes) =>
       andThen(this.#copy(slot.address, this.#addressOf(source) + start, bytes, isSmall), () => {
         context.enter();
-        context.check(context.api.cuMemcpyHtoDAsync_v2(buffer.address + start, slot.address, bytes, stream), 'cuMemcpyHtoDAsync_v2');
+        context.check(
+          context.api.cuMemcpyHtoDAsync_v2(buffer.address + start, slot.address, bytes, stream),
+          'cuMemcpyHtoDAsync_v2',
+        );
         slot.emptied = context.mark(stream);
       }),
     );
@@ -146,7 +159,9 @@ export class Transfers {
     this.#context.enter();
     if (isSmall) return this.#memcpy(to, from, bytes);
     return this.#context.track(
-      new Promise((resolve, reject) => this.#memcpy.async(to, from, bytes, (error) => (error ? reject(error) : resolve()))),
+      new Promise((resolve, reject) =>
+        this.#memcpy.async(to, from, bytes, (error) => (error ? reject(error) : resolve())),
+      ),
     );
   }
 

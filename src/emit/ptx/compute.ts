@@ -12,7 +12,8 @@ export function writeCompute(writer: Writer, instruction: Compute): void {
   const targets = writer.lanes(result);
   const sources = operands.map((operand) => writer.lanes(operand));
   const gather = (pick: (lane: number) => string): void => {
-    for (const [lane, target] of targets.entries()) writer.line(`mov.${writer.typeOf(result.type)}`, target, pick(lane));
+    for (const [lane, target] of targets.entries())
+      writer.line(`mov.${writer.typeOf(result.type)}`, target, pick(lane));
   };
   if (op === 'splat') gather(() => sources[0][0]);
   else if (op === 'pack') gather((lane) => sources[lane][0]);
@@ -108,11 +109,17 @@ function writeSequence(writer: Writer, instruction: Compute, target: string, [a,
     writer.line('mov.b64', vector(words), into('b64', `mov.${from}`, wide));
     return words;
   };
-  const exchange = (word: string): string => into('b32', 'shfl.sync.bfly.b32', word, immediates[0], LAST_LANE, WHOLE_WARP);
+  const exchange = (word: string): string =>
+    into('b32', 'shfl.sync.bfly.b32', word, immediates[0], LAST_LANE, WHOLE_WARP);
 
   if (op === 'select' && to !== 'pred') writer.line(`selp.${to}`, target, b, c, a);
   else if (op === 'select') {
-    writer.line('or.pred', target, into('pred', 'and.pred', a, b), into('pred', 'and.pred', into('pred', 'not.pred', a), c));
+    writer.line(
+      'or.pred',
+      target,
+      into('pred', 'and.pred', a, b),
+      into('pred', 'and.pred', into('pred', 'not.pred', a), c),
+    );
   } else if (op === 'isNaN') {
     if (from.startsWith('f')) writer.line(`setp.nan.${from}`, target, a, a);
     else writer.line('mov.pred', target, '%false');
@@ -120,7 +127,8 @@ function writeSequence(writer: Writer, instruction: Compute, target: string, [a,
     writer.line(`${op.slice(0, 3)}.${to}`, target, a, b);
     writer.line(`@${into('pred', `setp.nan.${to}`, a, b)} add.rn.${to}`, target, a, b);
   } else if (op === 'highWord') writer.line('mov.b32', target, wordsOf(a)[1]);
-  else if (op === 'fromHighWord') writer.line('mov.b64', target, vector([into('b32', 'mov.b32', 0), into('b32', 'mov.b32', a)]));
+  else if (op === 'fromHighWord')
+    writer.line('mov.b64', target, vector([into('b32', 'mov.b32', 0), into('b32', 'mov.b32', a)]));
   else if (op === 'toHalf') writer.line('cvt.u32.u16', target, into('b16', 'cvt.rn.f16.f32', a));
   else if (op === 'fromHalf') writer.line('cvt.f32.f16', target, into('b16', 'cvt.u16.u32', a));
   else if (op !== 'subgroupXor') throw new TypeError(`PTX has no ${op} of ${from}`);

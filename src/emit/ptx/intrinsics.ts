@@ -82,15 +82,29 @@ const INTRINSICS: Readonly<Record<string, Write>> = {
   },
 
   copyAsync: (writer, intrinsic) =>
-    writer.line('cp.async.cg.shared.global', place(writer, intrinsic, 0), place(writer, intrinsic, 1), 16, writer.word(intrinsic.operands[2])),
+    writer.line(
+      'cp.async.cg.shared.global',
+      place(writer, intrinsic, 0),
+      place(writer, intrinsic, 1),
+      16,
+      writer.word(intrinsic.operands[2]),
+    ),
   commitCopies: plain('cp.async.commit_group'),
   waitCopies: plain('cp.async.wait_group'),
   loadMatrices: (writer, intrinsic) =>
-    writer.line('ldmatrix.sync.aligned.m8n8.x4.shared.b16', registersOf(writer, intrinsic.results), place(writer, intrinsic)),
+    writer.line(
+      'ldmatrix.sync.aligned.m8n8.x4.shared.b16',
+      registersOf(writer, intrinsic.results),
+      place(writer, intrinsic),
+    ),
   warpProduct: (writer, { operands: [sums, a, b], immediates: [type] }) =>
-    writer.line(`mma.sync.aligned.m16n8k16.row.col.f32.${type}.${type}.f32`, ...[sums, a, b, sums].map((part) => registersOf(writer, [part]))),
+    writer.line(
+      `mma.sync.aligned.m16n8k16.row.col.f32.${type}.${type}.f32`,
+      ...[sums, a, b, sums].map((part) => registersOf(writer, [part])),
+    ),
 
-  initBarrier: (writer, intrinsic) => writer.line('mbarrier.init.shared::cta.b64', place(writer, intrinsic), intrinsic.immediates[0]),
+  initBarrier: (writer, intrinsic) =>
+    writer.line('mbarrier.init.shared::cta.b64', place(writer, intrinsic), intrinsic.immediates[0]),
   publishBarriers: (writer) => {
     writer.line('fence.mbarrier_init.release.cluster');
     writer.line('fence.proxy.async');
@@ -100,7 +114,11 @@ const INTRINSICS: Readonly<Record<string, Write>> = {
   arrive: (writer, { memories, operands: [index, condition, rank] }) => {
     const pointer = writer.pointer(memories[0], index);
     if (rank) writer.line(`@${writer.scalar(condition)} mapa.shared::cluster.u32`, pointer, pointer, writer.word(rank));
-    writer.line(`@${writer.scalar(condition)} mbarrier.arrive.shared::${rank ? 'cluster' : 'cta'}.b64`, '_', `[${pointer}]`);
+    writer.line(
+      `@${writer.scalar(condition)} mbarrier.arrive.shared::${rank ? 'cluster' : 'cta'}.b64`,
+      '_',
+      `[${pointer}]`,
+    );
   },
   waitBarrier: (writer, intrinsic) => {
     const [address, again, isDone] = [place(writer, intrinsic), writer.label(), writer.temporary('pred')];

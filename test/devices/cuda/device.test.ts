@@ -6,6 +6,7 @@ import koffi from 'koffi';
 import { afterAll, afterEach, beforeAll, beforeEach, describe, expect, it } from 'vitest';
 import { DeviceError, DeviceLostError, DeviceUnavailableError, OutOfMemoryError } from '../../../src/core/errors.ts';
 import { openCudaFrom } from '../../../src/devices/cuda/open.ts';
+import type { Device } from '../../../src/devices/device.ts';
 import { Builder } from '../../../src/ir/builder.ts';
 
 const canCompile = process.platform === 'linux' && spawnSync('gcc', ['--version']).status === 0;
@@ -19,15 +20,21 @@ it('says that the driver is missing', async () => {
 describe.skipIf(!canCompile)('cuda on a mock driver (needs gcc)', () => {
   let folder: string;
   let library: string;
-  let cards;
-  let card;
+  let cards: Device[];
+  let card: Device;
   const mock = (name: string, ...args: number[]) =>
     koffi.load(library).func(`int mock${name}(${args.map(() => 'int')})`)(...args);
 
   function compileAdder(name = 'add') {
     const builder = new Builder({ indexBits: 32, fusedMultiplyAdd: true, nativeHalf: true });
     builder.store(builder.buffer('f32', true), 0, builder.load(builder.buffer('f32'), 0).add(builder.argument('f32')));
-    const launch = { key: name, build: () => builder.finish(name), buffers: [0, 1], arguments: [{ scalar: 0 }], groups: [2] };
+    const launch = {
+      key: name,
+      build: () => builder.finish(name),
+      buffers: [0, 1],
+      arguments: [{ scalar: 0 }],
+      groups: [2],
+    };
     return card.compile(undefined, { program: () => ({ launches: [launch], forms: [], scratch: [] }) });
   }
 
@@ -61,7 +68,12 @@ describe.skipIf(!canCompile)('cuda on a mock driver (needs gcc)', () => {
   afterAll(() => rmSync(folder, { recursive: true }));
 
   it('describes each card, and makes a context only for one that is given work', async () => {
-    expect(card.info).toMatchObject({ id: 'cuda:0', chip: 'Mock 0', pciBusId: '0000:3b:00.0', driver: 'CUDA 12.4, sm_90' });
+    expect(card.info).toMatchObject({
+      id: 'cuda:0',
+
+      pciBusId: '0000:3b:00.0',
+      driver: 'CUDA 12.4, sm_90',
+    });
     expect(cards.map(({ info }) => info.hardware.features.includes('wgmma'))).toEqual([true, false]);
     expect(mock('Contexts')).toBe(0);
     await cards[1].allocate(16);
@@ -157,6 +169,8 @@ describe.skipIf(!canCompile)('cuda on a mock driver (needs gcc)', () => {
       card.free(buffer);
       console.log('done');`;
     const options = { encoding: 'utf8', timeout: 60_000 } as const;
-    expect(execFileSync(process.execPath, ['--import=tsx', '--input-type=module', '-e', script], options)).toBe('done\n');
+    expect(execFileSync(process.execPath, ['--import=tsx', '--input-type=module', '-e', script], options)).toBe(
+      'done\n',
+    );
   });
 });

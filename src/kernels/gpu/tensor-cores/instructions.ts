@@ -105,7 +105,14 @@ export class Instructions {
    * Starts to copy one box of the launch's tensor map `map`, to the same place in the cluster's first `sharers`
    * workgroups. An image's map also takes the tap's offsets from each window's corner.
    */
-  copyTensor(to: Place, barrier: Place, map: number, at: readonly Value[], tap: readonly Value[], sharers: number): void {
+  copyTensor(
+    to: Place,
+    barrier: Place,
+    map: number,
+    at: readonly Value[],
+    tap: readonly Value[],
+    sharers: number,
+  ): void {
     this.#emit('copyTensor', [to, barrier], [...at, ...tap], [map, at.length, sharers]);
   }
 
@@ -119,7 +126,13 @@ export class Instructions {
   }
 
   /** Starts fragments = a (64 × 16) × b (16 × 8 per fragment), added to their old values if `accumulates`. */
-  warpgroupProduct(type: HalfType, fragments: readonly Variable[], a: SharedMatrix, b: SharedMatrix, accumulates: Value): void {
+  warpgroupProduct(
+    type: HalfType,
+    fragments: readonly Variable[],
+    a: SharedMatrix,
+    b: SharedMatrix,
+    accumulates: Value,
+  ): void {
     const immediates = [type, a.byteOffset, b.byteOffset, Number(a.isTransposed), Number(b.isTransposed)];
     this.#emit('warpgroupProduct', [], [a.start, b.start, accumulates, ...fragments], immediates);
   }
@@ -133,7 +146,13 @@ export class Instructions {
     this.#emit('waitProducts', [], [], [pending]);
   }
 
-  #result(name: string, lanes: number, places: readonly Place[], values: readonly Value[] = [], immediates: readonly number[] = []): Value {
+  #result(
+    name: string,
+    lanes: number,
+    places: readonly Place[],
+    values: readonly Value[] = [],
+    immediates: readonly number[] = [],
+  ): Value {
     const result = this.#builder.register('i32', lanes);
     this.#emit(name, places, values, immediates, [result]);
     return result;

@@ -14,7 +14,16 @@ import { lanesOf, type Point } from '../site.ts';
 import { Instructions, type Place, WARP } from './instructions.ts';
 import { type Method, pairingsOf, STAGE_BYTES } from './product.ts';
 import type { CudaTarget } from './target.ts';
-import { Accumulator, type PlacedProduct, type TilesSpec, tapAt, tileCount, tileOrigin, tilesSpec, windowAt } from './tiles.ts';
+import {
+  Accumulator,
+  type PlacedProduct,
+  type TilesSpec,
+  tapAt,
+  tileCount,
+  tileOrigin,
+  tilesSpec,
+  windowAt,
+} from './tiles.ts';
 
 const PIECES = 8;
 const PIECE_BYTES = STAGE_BYTES / PIECES;
@@ -33,7 +42,11 @@ export interface MmaSchedule {
 
 interface MmaSpec extends MmaSchedule {
   readonly tiles: TilesSpec;
-  readonly operands: readonly { readonly words: BufferSlot; readonly lines: ValueSlot; readonly pitchWords: ValueSlot }[];
+  readonly operands: readonly {
+    readonly words: BufferSlot;
+    readonly lines: ValueSlot;
+    readonly pitchWords: ValueSlot;
+  }[];
 }
 
 export function mmaFootprint({ rows, columns, warps, depth }: MmaSchedule, method: Method): Footprint {
@@ -113,13 +126,29 @@ function multiply(thread: Thread, spec: Bound<MmaSpec>): void {
 }
 
 /** A piece of line `line + further` in a stage's slot. `further` is a multiple of eight. */
-function pieceAt({ rows, columns, depth }: Bound<MmaSpec>, ring: Memory, stage: Value, line: Value, further: number, piece: Value): Place {
-  const start = stage.rem(depth).mul(rows + columns).add(line).mul(STAGE_WORDS);
+function pieceAt(
+  { rows, columns, depth }: Bound<MmaSpec>,
+  ring: Memory,
+  stage: Value,
+  line: Value,
+  further: number,
+  piece: Value,
+): Place {
+  const start = stage
+    .rem(depth)
+    .mul(rows + columns)
+    .add(line)
+    .mul(STAGE_WORDS);
   return [ring, start.add(piece.xor(line.rem(PIECES)).mul(PIECE_WORDS)).add(further * STAGE_WORDS)];
 }
 
 /** Returns what starts this thread's copies for a stage. Lines past an edge repeat the last one. */
-function stageCopier({ builder, id, workgroupSize }: Thread, spec: Bound<MmaSpec>, ring: Memory, origin: Point): (stage: Value) => void {
+function stageCopier(
+  { builder, id, workgroupSize }: Thread,
+  spec: Bound<MmaSpec>,
+  ring: Memory,
+  origin: Point,
+): (stage: Value) => void {
   const { rows, columns, tiles } = spec;
   const gpu = new Instructions(builder);
   const [firstLine, piece] = [id.div(PIECES), id.rem(PIECES)];

@@ -43,13 +43,29 @@ export function packingOf(source: Source, method: Method): Packing {
   const scales = method === 'halves' ? 0 : roundUp(isImage ? batches : batches * lines, 4);
   const peaksPerImage = isImage && scales > 0 ? Math.min(MAX_PEAKS, ceilDivide(lines * length, PEAK_ELEMENTS)) : 0;
   const peaks = unscales + 2 * scales;
-  return { pitch, unscales, losses: unscales + scales, peaks, peaksPerImage, bytes: 4 * (peaks + batches * peaksPerImage) };
+  return {
+    pitch,
+    unscales,
+    losses: unscales + scales,
+    peaks,
+    peaksPerImage,
+    bytes: 4 * (peaks + batches * peaksPerImage),
+  };
 }
 
 export function packedHalves(source: Source, method: Method, buffer: number): Halves {
   const { pitch } = packingOf(source, method);
   const { lines } = source;
-  return { buffer, offset: 0, batches: sizeOf(source.batch), lines, length: pitch, pitch, batchPitch: lines * pitch, isTransposed: false };
+  return {
+    buffer,
+    offset: 0,
+    batches: sizeOf(source.batch),
+    lines,
+    length: pitch,
+    pitch,
+    batchPitch: lines * pitch,
+    isTransposed: false,
+  };
 }
 
 /** The input itself, if the copy engine can read it. */
@@ -63,6 +79,7 @@ export function directHalves(source: Source, method: Method): Halves | undefined
   const [batches] = walk.shape;
   const batchPitch = batches > 1 ? walk.strideLists[0][0] : pitch;
   const isAligned = [offset, pitch, batchPitch].every((count) => count % ALIGNMENT_HALVES === 0);
-  if (!isAligned || pitch <= 0 || batchPitch <= 0 || walk.shape.length > 1 || (isTransposed && lineStride !== 1)) return undefined;
+  if (!isAligned || pitch <= 0 || batchPitch <= 0 || walk.shape.length > 1 || (isTransposed && lineStride !== 1))
+    return undefined;
   return { buffer: 1 + source.input, offset, batches, lines, length, pitch, batchPitch, isTransposed };
 }

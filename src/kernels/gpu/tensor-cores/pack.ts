@@ -6,8 +6,8 @@
  * lines are the contiguous axis; either way reads and writes fill whole sectors with no pass through shared memory.
  */
 import { ceilDivide, sizeOf } from '../../../core/shape.ts';
-import type { Memory } from '../../../ir/kernel.ts';
 import { fromHalf } from '../../../ir/halves.ts';
+import type { Memory } from '../../../ir/kernel.ts';
 import type { Value } from '../../../ir/value.ts';
 import { ELEMENT_TYPE } from '../../../ops/storage.ts';
 import { type Bound, type BufferSlot, buffer, fixed, size, type ValueSlot } from '../../launch.ts';
@@ -50,7 +50,9 @@ interface OperandSpec extends Arrangement {
   readonly words: BufferSlot;
   readonly tables: BufferSlot;
   /** By name, sizes in the source and positions in its `Packing`. */
-  readonly counts: Readonly<Record<'lines' | 'length' | 'pieces' | 'strips' | 'groups' | 'pitchWords' | 'unscales' | 'losses', ValueSlot>>;
+  readonly counts: Readonly<
+    Record<'lines' | 'length' | 'pieces' | 'strips' | 'groups' | 'pitchWords' | 'unscales' | 'losses', ValueSlot>
+  >;
   readonly piecesPerSegment: ValueSlot | undefined;
   readonly peaks: { readonly start: ValueSlot; readonly perImage: ValueSlot } | undefined;
 }
@@ -66,7 +68,12 @@ export function packLaunch(jobs: readonly PackJob[], method: Method, target: Gpu
   const operands = jobs.map((job) => operandSpec(job, method, target));
   const groups = operands.reduce((total, { counts }) => total + (counts.groups.value as number), 0);
   const spec: PackSpec = { method, operands, flag: flag === undefined ? undefined : buffer(flag, 'i32', true) };
-  return gpuLaunch(packAll, spec, { name: 'pack_halves', target, workgroupSize: WORKGROUP_SIZE, groups: Math.max(1, groups) });
+  return gpuLaunch(packAll, spec, {
+    name: 'pack_halves',
+    target,
+    workgroupSize: WORKGROUP_SIZE,
+    groups: Math.max(1, groups),
+  });
 }
 
 function arrange(source: Source, pieces: number, target: GpuTarget): Arrangement {
@@ -76,9 +83,11 @@ function arrange(source: Source, pieces: number, target: GpuTarget): Arrangement
     return { linesPerThread: 1, kThreads, neighbours: 1, lanes: alignmentOf(PIECE, [source.length]) };
   }
   const linesPerThread = 4;
-  const strips = (kThreads: number): number => (sizeOf(source.batch) * source.lines * kThreads) / (linesPerThread * WORKGROUP_SIZE);
+  const strips = (kThreads: number): number =>
+    (sizeOf(source.batch) * source.lines * kThreads) / (linesPerThread * WORKGROUP_SIZE);
   let kThreads = Math.min(ceilPowerOfTwo(pieces), WARP);
-  while (kThreads < Math.min(pieces, WORKGROUP_SIZE / 2) && strips(kThreads) < STRIPS_PER_UNIT * target.computeUnits) kThreads *= 2;
+  while (kThreads < Math.min(pieces, WORKGROUP_SIZE / 2) && strips(kThreads) < STRIPS_PER_UNIT * target.computeUnits)
+    kThreads *= 2;
   const neighbours = Math.min(WARP / SPLIT_PIECES, WORKGROUP_SIZE / kThreads);
   return { linesPerThread, kThreads, neighbours, lanes: alignmentOf(linesPerThread, [source.lines]) };
 }
@@ -118,7 +127,9 @@ function packAll(thread: Thread, { method, operands, flag }: Bound<PackSpec>): v
   let first = builder.index(0);
   for (const operand of operands) {
     const group = thread.group.sub(first);
-    builder.branch(group.ge(0).and(group.lt(operand.counts.groups)), () => new Strip({ ...thread, group }, operand, method).pack());
+    builder.branch(group.ge(0).and(group.lt(operand.counts.groups)), () =>
+      new Strip({ ...thread, group }, operand, method).pack(),
+    );
     first = first.add(operand.counts.groups);
   }
 }
@@ -146,7 +157,10 @@ class Strip {
     this.#batch = group.div(counts.strips);
     this.#kThread = id.div(neighbours).rem(kThreads);
     this.#stripLines = (linesPerThread * WORKGROUP_SIZE) / kThreads;
-    const lineThread = id.div(neighbours * kThreads).mul(neighbours).add(id.rem(neighbours));
+    const lineThread = id
+      .div(neighbours * kThreads)
+      .mul(neighbours)
+      .add(id.rem(neighbours));
     this.#slots = range(linesPerThread).map((line) => lineThread.mul(linesPerThread).add(line));
     this.#lines = this.#slots.map((slot) => group.rem(counts.strips).mul(this.#stripLines).add(slot));
   }
@@ -158,7 +172,11 @@ class Strip {
     }
     this.#eachPiece((piece, elements) => {
       for (const [line, bits] of elements.entries()) {
-        this.#store(line, piece, pairsOf(bits).map(([low, high]) => low.or(high.shiftLeft(16))));
+        this.#store(
+          line,
+          piece,
+          pairsOf(bits).map(([low, high]) => low.or(high.shiftLeft(16))),
+        );
       }
     });
   }
@@ -196,8 +214,12 @@ class Strip {
     if (peaks) {
       builder.branch(id.eq(0), () => {
         const count = builder.load(sharedLosses, 0);
-        builder.branch(count.gt(0), () => this.#gpu.atomic('add', [tables, counts.losses.add(this.#batch)], count.convert('f32')));
-        builder.branch(this.#lines[0].eq(0), () => builder.store(tables, counts.unscales.add(this.#batch), scales[0].unscale));
+        builder.branch(count.gt(0), () =>
+          this.#gpu.atomic('add', [tables, counts.losses.add(this.#batch)], count.convert('f32')),
+        );
+        builder.branch(this.#lines[0].eq(0), () =>
+          builder.store(tables, counts.unscales.add(this.#batch), scales[0].unscale),
+        );
       });
       return;
     }
@@ -215,7 +237,10 @@ class Strip {
     const { builder, id } = this.#thread;
     const { peaks, words, neighbours, kThreads } = this.#spec;
     if (peaks) {
-      const peak = builder.load(words, peaks.start.add(this.#batch.mul(peaks.perImage)).add(id.min(peaks.perImage.sub(1))));
+      const peak = builder.load(
+        words,
+        peaks.start.add(this.#batch.mul(peaks.perImage)).add(id.min(peaks.perImage.sub(1))),
+      );
       raisePeak(this.#thread, [shared, builder.index(0)], peak, 1, WARP);
       return;
     }
@@ -249,7 +274,12 @@ class Strip {
     for (let line = 0; line < linesPerThread; line += lineLanes) {
       for (let at = 0; at < PIECE; at += kLanes) {
         const k = first.add(at);
-        const point = [this.#batch, this.#lines[line].min(counts.lines.sub(lineLanes)), segment, k.min(counts.length.sub(kLanes))];
+        const point = [
+          this.#batch,
+          this.#lines[line].min(counts.lines.sub(lineLanes)),
+          segment,
+          k.min(counts.length.sub(kLanes)),
+        ];
         const loaded = k.lt(counts.length).select(loadAt(site, point, lanes), 0);
         for (const [lane, element] of lanesOf(loaded).entries()) elements[line + (lane % lineLanes)].push(element);
       }
@@ -265,7 +295,10 @@ class Strip {
       return;
     }
     const lows = pairs.map(([even, odd], at) =>
-      this.#gpu.packHalves(even.sub(fromHalf(highs[at].and(0xffff))), odd.sub(fromHalf(highs[at].shiftRightUnsigned(16)))),
+      this.#gpu.packHalves(
+        even.sub(fromHalf(highs[at].and(0xffff))),
+        odd.sub(fromHalf(highs[at].shiftRightUnsigned(16))),
+      ),
     );
     const position = piece.add(piece.div(SPLIT_PIECES).mul(SPLIT_PIECES));
     this.#store(line, position, highs);

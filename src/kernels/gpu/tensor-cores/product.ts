@@ -73,11 +73,32 @@ function matmulProduct({ batch, m, n, k, a, b, epilogue }: MatmulStep, dtype: DT
     const scaleBatch = isShared ? batchStrides : contiguous([...batch, lines]).strides.slice(0, -1);
     const scaleStrides = [...scaleBatch, Number(isRows), Number(!isRows)];
     const { input, offset } = view;
-    return { input, offset, strides, dtype, batch: isShared ? [] : batch, lines, segments: 1, length: k, isImage: false, scaleStrides };
+    return {
+      input,
+      offset,
+      strides,
+      dtype,
+      batch: isShared ? [] : batch,
+      lines,
+      segments: 1,
+      length: k,
+      isImage: false,
+      scaleStrides,
+    };
   };
   const operands = { a: sourceOf(a, m, true), b: sourceOf(b, n, false) };
   const target = contiguous([...batch, m, n]);
-  return { ...operands, batches: sizeOf(batch), m, n, k, dimensions: [batch, [m], [n]], epilogue, target, columnRun: n };
+  return {
+    ...operands,
+    batches: sizeOf(batch),
+    m,
+    n,
+    k,
+    dimensions: [batch, [m], [n]],
+    epilogue,
+    target,
+    columnRun: n,
+  };
 }
 
 function convProduct(step: ConvStep, dtype: DType): Omit<Product, 'step' | 'method'> {
@@ -106,10 +127,23 @@ function convProduct(step: ConvStep, dtype: DType): Omit<Product, 'step' | 'meth
     scaleStrides: [0, 1, 0, 0],
   };
   const filtersFirst = ([image, filter, ...rest]: readonly number[]): number[] => [filter, image, ...rest];
-  const epilogue = step.epilogue.map((term) => ('strides' in term ? { ...term, strides: filtersFirst(term.strides) } : term));
+  const epilogue = step.epilogue.map((term) =>
+    'strides' in term ? { ...term, strides: filtersFirst(term.strides) } : term,
+  );
   const target = { strides: filtersFirst(contiguous(step.outputShape).strides), offset: 0 };
   const dimensions = [[], [filters], [images, outputHeight, outputWidth]];
-  return { a, b, batches: 1, m: filters, n: images * columnRun, k: taps * channels, dimensions, epilogue, target, columnRun };
+  return {
+    a,
+    b,
+    batches: 1,
+    m: filters,
+    n: images * columnRun,
+    k: taps * channels,
+    dimensions,
+    epilogue,
+    target,
+    columnRun,
+  };
 }
 
 export function stagesPerSegment({ length }: Source, method: Method): number {

@@ -35,18 +35,29 @@ export function productProgram(
   const formOf = (source: Source): Form<Program> => {
     const { input, scaleStrides: _, ...contents } = source;
     const maker = { launches: pack([{ source, from: 1, to: 0 }]), forms: [], scratch: [] };
-    return { input, key: `tensor cores ${method} ${JSON.stringify(contents)}`, bytes: packingOf(source, method).bytes, maker };
+    return {
+      input,
+      key: `tensor cores ${method} ${JSON.stringify(contents)}`,
+      bytes: packingOf(source, method).bytes,
+      maker,
+    };
   };
 
   const [a, b] = sources.map((source, operand) => direct[operand] ?? packedHalves(source, method, positionOf(source)));
   const launches = [
-    ...pack(fresh.map((source) => ({ source, from: 1 + source.input, to: positionOf(source) })), flag),
+    ...pack(
+      fresh.map((source) => ({ source, from: 1 + source.input, to: positionOf(source) })),
+      flag,
+    ),
     multiply({ ...product, halves: [a, b], flag: flag ?? 0 }),
   ];
   const scratch = fresh.map((source) => packingOf(source, method).bytes);
   if (flag !== undefined) {
     // With no input marked as reused it has no forms, so its scratch follows its inputs.
-    const [plain] = gpuRecipes({ ...step, inputs: step.inputs.map(({ dtype, length }) => ({ dtype, length, reused: false })) }, target);
+    const [plain] = gpuRecipes(
+      { ...step, inputs: step.inputs.map(({ dtype, length }) => ({ dtype, length, reused: false })) },
+      target,
+    );
     const fallback = plain.program();
     const relocate = (position: number): number => (position < firstForm ? position : position - firstForm + flag + 1);
     for (const launch of fallback.launches) {

@@ -42,7 +42,9 @@ const MMA_SCHEDULES: readonly MmaSchedule[] = [
 ];
 
 const WGMMA_SCHEDULES: readonly WgmmaSchedule[] = [
-  ...[256, 192, 176, 128, 96, 64].flatMap((columns) => [2, 1].map((cluster) => ({ rows: 128, columns, consumers: 2, cluster }))),
+  ...[256, 192, 176, 128, 96, 64].flatMap((columns) =>
+    [2, 1].map((cluster) => ({ rows: 128, columns, consumers: 2, cluster })),
+  ),
   ...[256, 128].map((columns) => ({ rows: 64, columns, consumers: 2, cluster: 1 })),
   ...[64, 32].map((columns) => ({ rows: 64, columns, consumers: 1, cluster: 1 })),
 ];
@@ -54,14 +56,21 @@ interface Estimate {
 
 export function* cudaRecipes(step: Step, target: CudaTarget): Iterable<Recipe> {
   const product = target.hasMma && (step.kind === 'matmul' || step.kind === 'conv') ? productOf(step) : undefined;
-  if (!product || Math.min(product.m, product.n) < MIN_SIDE || Math.max(product.m, product.n, product.k, product.batches) > MAX_COORDINATE) {
+  if (
+    !product ||
+    Math.min(product.m, product.n) < MIN_SIDE ||
+    Math.max(product.m, product.n, product.k, product.batches) > MAX_COORDINATE
+  ) {
     yield* gpuRecipes(step, target);
     return;
   }
   const lengths = [step.output, ...step.inputs].map(({ length }) => length);
   const words = [product.a, product.b].map((source) => packingOf(source, product.method).bytes / 4);
-  const indexed: CudaTarget = Math.max(...lengths, ...words) < MAX_NARROW_ELEMENTS ? { ...target, indexBits: 32 } : target;
-  const estimates = [...wgmmaEstimates(product, indexed), ...mmaEstimates(product, indexed)].sort((a, b) => a.clocks - b.clocks);
+  const indexed: CudaTarget =
+    Math.max(...lengths, ...words) < MAX_NARROW_ELEMENTS ? { ...target, indexBits: 32 } : target;
+  const estimates = [...wgmmaEstimates(product, indexed), ...mmaEstimates(product, indexed)].sort(
+    (a, b) => a.clocks - b.clocks,
+  );
   const plainClocks = fmaClocks(product, target);
   const leading = Math.min(LEADING_SCHEDULES, estimates.filter(({ clocks }) => clocks < plainClocks).length);
   const recipes = estimates.map(({ recipe }) => recipe);
@@ -86,7 +95,8 @@ function* wgmmaEstimates(product: Product, target: CudaTarget): Iterable<Estimat
     const tiles = cluster * tileCount(product, rows * cluster, columns);
     const fetchedLines = rows + columns / cluster;
     yield {
-      clocks: packClocks(product, direct, target) + tileClocks(product, { rows, columns, tiles, rate, fetchedLines }, target),
+      clocks:
+        packClocks(product, direct, target) + tileClocks(product, { rows, columns, tiles, rate, fetchedLines }, target),
       recipe: {
         family: `${product.step.kind}.wgmma.${product.method}`,
         schedule: { ...schedule },
@@ -125,7 +135,11 @@ interface TileWork {
   readonly fetchedLines: number;
 }
 
-function tileClocks(product: Product, { rows, columns, tiles, rate, fetchedLines }: TileWork, target: CudaTarget): number {
+function tileClocks(
+  product: Product,
+  { rows, columns, tiles, rate, fetchedLines }: TileWork,
+  target: CudaTarget,
+): number {
   const multiplying = (rows * columns * 16 * pairingsOf(product.method).length) / rate;
   const stage = Math.max(multiplying, (fetchedLines * STAGE_BYTES) / PER_CLOCK.cacheBytes);
   const tile = CLOCKS.tileStart + stagesOf(product) * stage + rows * columns * CLOCKS.perOutput;
@@ -133,7 +147,11 @@ function tileClocks(product: Product, { rows, columns, tiles, rate, fetchedLines
 }
 
 /** Includes the launches of the idle fallback and of measuring an image. */
-function packClocks({ a, b, method, step }: Product, direct: readonly (Halves | undefined)[], target: CudaTarget): number {
+function packClocks(
+  { a, b, method, step }: Product,
+  direct: readonly (Halves | undefined)[],
+  target: CudaTarget,
+): number {
   const fresh = [a, b].filter((source, operand) => !direct[operand] && !step.inputs[source.input].reused);
   const bytes = fresh.reduce((total, source) => total + bytesOf(source) + packingOf(source, method).bytes, 0);
   const launches = method === 'halves' ? Math.min(1, fresh.length) : 2 + Number(b.isImage);
@@ -148,7 +166,9 @@ function fmaClocks(product: Product, target: CudaTarget): number {
 }
 
 function memoryClocks({ a, b, step: { output } }: Product, target: CudaTarget): number {
-  return (bytesOf(a) + bytesOf(b) + output.length * BYTES[output.dtype]) / (PER_CLOCK.memoryBytes * target.computeUnits);
+  return (
+    (bytesOf(a) + bytesOf(b) + output.length * BYTES[output.dtype]) / (PER_CLOCK.memoryBytes * target.computeUnits)
+  );
 }
 
 function bytesOf({ batch, lines, segments, length, dtype }: Source): number {

@@ -54,7 +54,8 @@ export function magnitudePerLoss(method: Method, k: number): number {
 /** Raises a word of shared memory to the largest `peak` of `count` threads of a warp, which lie `spacing` apart. */
 export function raisePeak({ builder, id }: Thread, place: Place, peak: Value, spacing: number, count: number): void {
   let largest = peak;
-  for (let distance = spacing; distance < spacing * count; distance *= 2) largest = largest.max(largest.subgroupXor(distance));
+  for (let distance = spacing; distance < spacing * count; distance *= 2)
+    largest = largest.max(largest.subgroupXor(distance));
   builder.branch(id.div(spacing).rem(count).eq(0), () => new Instructions(builder).atomic('max', place, largest));
 }
 

@@ -130,7 +130,10 @@ export function windowAt({ output, stride, padding }: Window, column: Value): { 
 /** A stage's position among its tap's channels, and the tap's [y, x] from the corner. */
 export function tapAt({ size: taps, dilation, stagesPerTap }: Window, stage: Value): { stage: Value; offset: Value[] } {
   const tap = stage.div(stagesPerTap);
-  return { stage: stage.rem(stagesPerTap), offset: [tap.div(taps[1]).mul(dilation[0]), tap.rem(taps[1]).mul(dilation[1])] };
+  return {
+    stage: stage.rem(stagesPerTap),
+    offset: [tap.div(taps[1]).mul(dilation[0]), tap.rem(taps[1]).mul(dilation[1])],
+  };
 }
 
 /** A warp's fragments: a grid of them, whose rows lie 16 apart and columns 8 apart. */
@@ -143,7 +146,8 @@ export class Accumulator {
   readonly #tiles: Tiles;
 
   constructor(builder: Builder, tiles: Tiles, down: number, across: number) {
-    const zeros = (): Variable[][] => range(down).map(() => range(across).map(() => builder.variable(builder.constant('f32', 0, 4))));
+    const zeros = (): Variable[][] =>
+      range(down).map(() => range(across).map(() => builder.variable(builder.constant('f32', 0, 4))));
     this.#builder = builder;
     this.#tiles = tiles;
     this.fragments = zeros();

@@ -15,7 +15,16 @@ import { Instructions, type Place, type SharedMatrix, WARP } from './instruction
 import type { Halves } from './operands.ts';
 import { type Product, pairingsOf, STAGE_BYTES, STAGE_HALVES } from './product.ts';
 import type { CudaTarget, MappedLaunch, TensorMap } from './target.ts';
-import { Accumulator, type PlacedProduct, type TilesSpec, tapAt, tileCount, tileOrigin, tilesSpec, windowAt } from './tiles.ts';
+import {
+  Accumulator,
+  type PlacedProduct,
+  type TilesSpec,
+  tapAt,
+  tileCount,
+  tileOrigin,
+  tilesSpec,
+  windowAt,
+} from './tiles.ts';
 
 const WARPGROUP = 4 * WARP;
 export const WARPGROUP_ROWS = 64;
@@ -55,13 +64,21 @@ export function wgmmaLaunch(product: PlacedProduct, schedule: WgmmaSchedule, tar
     transposed: product.halves.map(({ isTransposed }) => isTransposed),
     clusters: size(clusters),
   };
-  const grid = { name: 'product_wgmma', target, workgroupSize: (1 + consumers) * WARPGROUP, groups: clusters * cluster };
+  const grid = {
+    name: 'product_wgmma',
+    target,
+    workgroupSize: (1 + consumers) * WARPGROUP,
+    groups: clusters * cluster,
+  };
   const [a, b] = product.halves;
   const tensorMaps = [matrixMap(a, rows), imageMap(product, b, columns / cluster) ?? matrixMap(b, columns / cluster)];
   return { ...gpuLaunch(multiply, spec, grid), tensorMaps };
 }
 
-function matrixMap({ buffer, offset, batches, lines, length, pitch, batchPitch, isTransposed }: Halves, boxLines: number): TensorMap {
+function matrixMap(
+  { buffer, offset, batches, lines, length, pitch, batchPitch, isTransposed }: Halves,
+  boxLines: number,
+): TensorMap {
   return {
     buffer,
     byteOffset: 2 * offset,
@@ -85,7 +102,9 @@ export function fitsCopyEngine(product: Product): boolean {
   const [windows, { step }] = [windowsOf(product), product];
   if (!windows || step.kind !== 'conv') return true;
   const reach = step.window.size.map((taps, axis) => (taps - 1) * step.window.dilation[axis]);
-  return [...windows.lower, ...windows.upper, ...reach].every((at) => Math.abs(at) < 128) && Math.max(...windows.stride) <= 8;
+  return (
+    [...windows.lower, ...windows.upper, ...reach].every((at) => Math.abs(at) < 128) && Math.max(...windows.stride) <= 8
+  );
 }
 
 function imageMap(product: Product, { buffer, pitch, batchPitch }: Halves, pixels: number): TensorMap | undefined {
@@ -113,7 +132,13 @@ class Ring {
 
   /** The lines of `b` follow those of `a`. */
   line(line: Value | number): Place {
-    return [this.#memories[0], this.slot.mul(this.#spec.rows + this.#spec.columns).add(line).mul(STAGE_BYTES)];
+    return [
+      this.#memories[0],
+      this.slot
+        .mul(this.#spec.rows + this.#spec.columns)
+        .add(line)
+        .mul(STAGE_BYTES),
+    ];
   }
 
   full(slot: Value = this.slot): Place {
@@ -219,13 +244,23 @@ function consume(thread: Thread, spec: Bound<WgmmaSpec>, ring: Ring, consumer: V
         const starts = [top, left.add(rows)].map((line) => gpu.matrixStart(ring.line(line), BLOCK_LINES * STAGE_BYTES));
         const part = (operand: number, sixteenth: number): SharedMatrix => {
           const isTransposed = transposed[operand];
-          return { start: starts[operand], byteOffset: sixteenth * 16 * (isTransposed ? STAGE_BYTES : 2), isTransposed };
+          return {
+            start: starts[operand],
+            byteOffset: sixteenth * 16 * (isTransposed ? STAGE_BYTES : 2),
+            isTransposed,
+          };
         };
         const isUnderWay = stage.gt(start);
         gpu.waitBarrier(ring.full(), ring.parity);
         gpu.beginProducts();
         for (const [at, [a, b]] of pairingsOf(tiles.method).entries()) {
-          gpu.warpgroupProduct(tiles.type, accumulator.fragments[0], part(0, a), part(1, b), at > 0 ? always : isUnderWay);
+          gpu.warpgroupProduct(
+            tiles.type,
+            accumulator.fragments[0],
+            part(0, a),
+            part(1, b),
+            at > 0 ? always : isUnderWay,
+          );
         }
         gpu.commitProducts();
         // This stage keeps the tensor cores busy while the one before is handed back.
