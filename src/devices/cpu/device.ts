@@ -1,0 +1,149 @@
+/** The `cpu` device: kernels of the CPU family as x86-64 code, run in place on host memory. */
+import { totalmem } from 'node:os';
+import { bytesOf, type HostBuffer } from '../../core/host-buffer.ts';
+import { type Awaitable, andThen } from '../../core/pacing.ts';
+import { emitX86 } from '../../emit/x86/emit.ts';
+import type { Step } from '../../graph/step.ts';
+import { cpuRecipes } from '../../kernels/cpu/recipes.ts';
+import type { Candidate, Program, Recipe } from '../../kernels/program.ts';
+import type { CpuTarget } from '../../kernels/target.ts';
+import type { Device, DeviceInfo } from '../device.ts';
+import { type HostRoutine, layOutJob } from '../host/job.ts';
+import { Runner } from '../host/runner.ts';
+import { ProgramCache } from '../programs.ts';
+import { freeCode, HOST_CONVENTION, type NativeCode, placeCode } from './code-memory.ts';
+import { COPY_TASK_BYTES, copyProgram } from './copy.ts';
+import { allocateHost } from './host-memory.ts';
+import { ThreadPool } from './pool.ts';
+import type { Processor } from './processor.ts';
+import type { System } from './system.ts';
+
+/** For blocking only, where a hypervisor hides the real sizes. */
+const TYPICAL_CACHE_BYTES = { l1: 2 ** 15, l2: 2 ** 18, l3: 2 ** 23 };
+
+/** Stops the threads of a device that was dropped without being closed. */
+const abandoned = new FinalizationRegistry<() => void>((release) => release());
+
+export class CpuDevice implements Device<HostBuffer, HostRoutine> {
+  readonly info: DeviceInfo;
+  readonly target: CpuTarget;
+  readonly #programs: ProgramCache<NativeCode>;
+  readonly #runner: Runner<HostBuffer>;
+  readonly #release: () => void;
+  /** Measured on the last large copy. */
+  #copyMsPerTask = Number.POSITIVE_INFINITY;
+
+  constructor(system: System, processor: Processor, vectorBytes: 32 | 64, threads: number) {
+    const { l1, l2, l3 } = { ...TYPICAL_CACHE_BYTES, ...processor.cacheBytes };
+    this.info = describeDevice(processor, vectorBytes, threads);
+    this.target = {
+      indexBits: 64,
+      fusedMultiplyAdd: true,
+      nativeHalf: true,
+      vectorBytes,
+      vectorRegisters: vectorBytes === 64 ? 32 : 16,
+      cacheBytes: [l1, l2, l3],
+      threads,
+    };
+    const pool = new ThreadPool(system, threads);
+    this.#programs = cacheOfNativeCode(system, vectorBytes);
+    this.#runner = new Runner(pool);
+    this.#release = releaser(this.#runner, pool);
+    abandoned.register(this, this.#release);
+  }
+
+  candidates(step: Step): Iterable<Candidate> {
+    return cpuRecipes(step, this.target);
+  }
+
+  compile(_step: Step, candidate: Candidate): Awaitable<HostRoutine> {
+    return this.compileProgram((candidate as Recipe).program());
+  }
+
+  compileProgram(program: Program): Awaitable<HostRoutine> {
+    return andThen(this.#programs.compile(program), (compiled) => layOutJob(compiled, this.target.threads));
+  }
+
+  allocate(byteLength: number): HostBuffer {
+    return allocateHost(byteLength);
+  }
+
+  /** The garbage collector frees host memory. */
+  free(): void {}
+
+  write(buffer: HostBuffer, source: HostBuffer): Awaitable<void> {
+    return this.#copy(buffer, source, source.byteLength);
+  }
+
+  read(buffer: HostBuffer, target: HostBuffer): Awaitable<void> {
+    return this.#copy(target, buffer, target.byteLength);
+  }
+
+  launch(
+    routine: HostRoutine,
+    buffers: readonly HostBuffer[],
+    scalars: readonly number[],
+    onTimed?: (ms: number) => void,
+  ): Awaitable<void> {
+    return this.#runner.launch(routine, buffers, scalars, onTimed);
+  }
+
+  finish(): Awaitable<void> {
+    return this.#runner.finish();
+  }
+
+  close(): Awaitable<void> {
+    return this.#release();
+  }
+
+  #copy(target: HostBuffer, source: HostBuffer, byteLength: number): Awaitable<void> {
+    const tasks = byteLength < 4 * COPY_TASK_BYTES ? 0 : Math.floor(byteLength / COPY_TASK_BYTES);
+    const rest = tasks * COPY_TASK_BYTES;
+    bytesOf(target, rest, byteLength).set(bytesOf(source, rest, byteLength));
+    if (tasks === 0) return;
+    return andThen(this.compileProgram(copyProgram(tasks, this.target)), (routine) => {
+      routine.expectedMs = tasks * this.#copyMsPerTask;
+      return this.launch(routine, [target, source], [], (ms) => {
+        this.#copyMsPerTask = ms / tasks;
+      });
+    });
+  }
+}
+
+/** Made outside the device, like `releaser`, so that the closures do not keep it alive. */
+function cacheOfNativeCode(system: System, vectorBytes: 32 | 64): ProgramCache<NativeCode> {
+  return new ProgramCache({
+    compile: (kernel) => placeCode(system, emitX86(kernel, { vectorBytes, convention: HOST_CONVENTION })),
+    free: (code) => freeCode(system, code),
+  });
+}
+
+function releaser(runner: Runner<HostBuffer>, pool: ThreadPool): () => Awaitable<void> {
+  return () => andThen(runner.close(), () => pool.close());
+}
+
+function describeDevice({ brand, features, cacheBytes }: Processor, vectorBytes: number, threads: number): DeviceInfo {
+  const memoryBytes = Math.min(totalmem(), process.constrainedMemory() || Number.POSITIVE_INFINITY);
+  return {
+    id: 'cpu',
+    kind: 'cpu',
+    name: brand,
+    driver: `${vectorBytes === 64 ? 'AVX-512' : 'AVX2'}, ${threads} ${threads === 1 ? 'thread' : 'threads'}`,
+    chip: 'host',
+    software: false,
+    sharesHostMemory: true,
+    memoryBytes,
+    maxBufferBytes: memoryBytes,
+    hardware: {
+      computeUnits: threads,
+      clockMHz: null,
+      cacheBytes,
+      vectorBytes,
+      subgroupSize: null,
+      maxWorkgroupSize: null,
+      tensorCores: [],
+      features,
+      deviations: [],
+    },
+  };
+}

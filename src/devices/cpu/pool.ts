@@ -1,0 +1,120 @@
+/**
+ * Runs jobs on bare operating-system threads (see `pool-code.ts`). They start in microseconds, hold no JavaScript heap,
+ * and do not keep the process alive. A job that outlasts the caller's time is led to its end from one of libuv's
+ * threads, which does keep the process alive, and reports back through the event loop.
+ */
+import { DeviceError, messageOf } from '../../core/errors.ts';
+import type { HostBuffer } from '../../core/host-buffer.ts';
+import type { Awaitable } from '../../core/pacing.ts';
+import type { HostRoutine } from '../host/job.ts';
+import type { Executor } from '../host/runner.ts';
+import { callable, freeCode, HOST_CONVENTION, type NativeCode, type NativeFunction, placeCode } from './code-memory.ts';
+import { addressOf, allocateHost } from './host-memory.ts';
+import { emitInlineRunner, emitLeader, emitWorker, SLOT, SLOT_BYTES, STATE, TICKS_PER_MS } from './pool-code.ts';
+import type { Semaphore, System } from './system.ts';
+
+const NO_TIME_LIMIT = Number.MAX_SAFE_INTEGER;
+const SMALLEST_TABLE = 512;
+
+/** Memory for a job, which grows to fit. */
+class Table {
+  values: Float64Array = new Float64Array(0);
+  address = 0;
+
+  reserve(length: number): Float64Array {
+    if (length > this.values.length) {
+      const span = allocateHost(8 * Math.max(2 * length, SMALLEST_TABLE));
+      this.values = new Float64Array(span.buffer, span.byteOffset, span.byteLength / 8);
+      this.address = addressOf(span);
+    }
+    return this.values;
+  }
+}
+
+export class ThreadPool implements Executor<HostBuffer> {
+  readonly addressOf = addressOf;
+  readonly #system: System;
+  readonly #threads: number;
+  readonly #inline = new Table();
+  readonly #pooled = new Table();
+  readonly #codes: NativeCode[] = [];
+  readonly #runInline: NativeFunction;
+  /** Mapped, and not an `ArrayBuffer`, since the threads may outlive a worker's heap. 0 until the first pooled job. */
+  #control = 0;
+  #lead: NativeFunction | undefined;
+  #workerEntry: number | undefined;
+  readonly #workers: { readonly semaphore: Semaphore; readonly join: (() => void) | undefined }[] = [];
+
+  constructor(system: System, threads: number) {
+    this.#system = system;
+    this.#threads = threads;
+    this.#runInline = callable(this.#place(emitInlineRunner(HOST_CONVENTION)), 1);
+  }
+
+  inlineTable(length: number): Float64Array {
+    return this.#inline.reserve(length);
+  }
+
+  runInline(): void {
+    this.#runInline(this.#inline.address);
+  }
+
+  poolTable(length: number): Float64Array {
+    return this.#pooled.reserve(length);
+  }
+
+  runPooled(routine: HostRoutine, holdMs: number): Awaitable<void> {
+    this.#control ||= this.#system.map(this.#slotOffset(this.#threads));
+    this.#lead ??= callable(this.#place(emitLeader(HOST_CONVENTION, this.#control, this.#system.entries)), 2);
+    while (this.#workers.length + 1 < routine.threads) this.#startWorker();
+    const lead = this.#lead;
+    if (lead(this.#pooled.address, Math.round(holdMs * TICKS_PER_MS)) === 1) return;
+    return new Promise((resolve, reject) => {
+      try {
+        lead.async(0, NO_TIME_LIMIT, () => resolve());
+      } catch (error) {
+        // The workers are already writing to the buffers, which the caller may free as soon as this settles.
+        lead(0, NO_TIME_LIMIT);
+        reject(new DeviceError(`cpu: cannot run work in the background: ${messageOf(error)}`));
+      }
+    });
+  }
+
+  /** No job may be in flight, or be run afterwards. */
+  close(): void {
+    for (const [position, { semaphore }] of this.#workers.entries()) {
+      this.#writeSlot(position + 1, SLOT.state, STATE.stopped);
+      semaphore.post();
+    }
+    for (const { semaphore, join } of this.#workers.splice(0)) {
+      join?.();
+      semaphore.destroy();
+    }
+    for (const code of this.#codes.splice(0)) freeCode(this.#system, code);
+    if (this.#control) this.#system.unmap(this.#control, this.#slotOffset(this.#threads));
+    this.#control = 0;
+  }
+
+  /** If the system has no thread to give, the others take over this one's tasks. */
+  #startWorker(): void {
+    const thread = this.#workers.length + 1;
+    this.#workerEntry ??= this.#place(emitWorker(HOST_CONVENTION, this.#control, this.#system.entries)).entry;
+    const semaphore = this.#system.createSemaphore(this.#control + this.#slotOffset(thread) + SLOT.semaphoreStorage);
+    this.#writeSlot(thread, SLOT.semaphore, semaphore.handle);
+    this.#workers.push({ semaphore, join: this.#system.startThread(this.#workerEntry, thread) });
+  }
+
+  #slotOffset(thread: number): number {
+    return SLOT_BYTES * (thread + 1);
+  }
+
+  #writeSlot(thread: number, offset: number, value: number): void {
+    this.#system.copy(this.#control + this.#slotOffset(thread) + offset, BigInt64Array.of(BigInt(value)));
+  }
+
+  #place(bytes: Uint8Array): NativeCode {
+    const code = placeCode(this.#system, bytes);
+    this.#codes.push(code);
+    return code;
+  }
+}
