@@ -12,7 +12,14 @@ const TASK_WORDS = COPY_TASK_BYTES / 4;
 /** Copies the first `tasks` × `COPY_TASK_BYTES` bytes of buffer 1 to buffer 0. */
 export function copyProgram(tasks: number, target: CpuTarget): Program {
   const threads = ceilDivide(tasks, 2);
-  const launch = { key: 'copy', build: () => copyKernel(target), buffers: [0, 1], arguments: [], groups: [tasks], threads };
+  const launch = {
+    key: 'copy',
+    build: () => copyKernel(target),
+    buffers: [0, 1],
+    arguments: [],
+    groups: [tasks],
+    threads,
+  };
   return { launches: [launch], forms: [], scratch: [] };
 }
 
@@ -23,7 +30,8 @@ function copyKernel(target: CpuTarget): Kernel {
   const start = builder.builtin('groupX').mul(TASK_WORDS);
   builder.loop(0, TASK_WORDS, 2 * lanes, (word) => {
     const position = start.add(word);
-    for (const offset of [0, lanes]) builder.store(to, position, builder.load(from, position, { lanes, offset }), { offset });
+    for (const offset of [0, lanes])
+      builder.store(to, position, builder.load(from, position, { lanes, offset }), { offset });
   });
   return builder.finish('copy');
 }

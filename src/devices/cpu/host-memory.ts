@@ -40,7 +40,8 @@ export function allocateResult(byteLength: number): ArrayBuffer {
   if (byteLength < SMALLEST_UNZEROED) return new ArrayBuffer(byteLength);
   let buffer: ArrayBuffer;
   try {
-    buffer = byteLength < constants.MAX_LENGTH ? Buffer.allocUnsafeSlow(byteLength).buffer : new ArrayBuffer(byteLength);
+    buffer =
+      byteLength < constants.MAX_LENGTH ? Buffer.allocUnsafeSlow(byteLength).buffer : new ArrayBuffer(byteLength);
   } catch (error) {
     throw new OutOfMemoryError(`cannot allocate ${byteLength} bytes of host memory: ${messageOf(error)}`);
   }
@@ -51,7 +52,8 @@ export function allocateResult(byteLength: number): ArrayBuffer {
 /** Needs koffi unless the span knows its address. The address does not keep the memory alive. */
 export function addressOf(span: HostBuffer): number {
   if (span.address !== undefined) return span.address;
-  const view = ArrayBuffer.isView(span) ? span : new DataView(span.buffer, span.byteOffset, span.byteLength);
+  const isView: boolean = ArrayBuffer.isView(span as unknown);
+  const view = isView ? span : new DataView(span.buffer, span.byteOffset, span.byteLength);
   return Number(loadFfi().address(view));
 }
 

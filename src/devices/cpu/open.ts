@@ -17,12 +17,15 @@ export function openCpu({ threads }: OpenOptions): CpuDevice[] {
 }
 
 function inspectHost(): NonNullable<typeof host> {
-  if (process.arch !== 'x64') throw new DeviceUnavailableError(`cpu: native code needs x86-64, and this is ${process.arch}`);
+  if (process.arch !== 'x64')
+    throw new DeviceUnavailableError(`cpu: native code needs x86-64, and this is ${process.arch}`);
   try {
     const system = openSystem();
     return { system, processor: readProcessor(system) };
   } catch (error) {
     const reason = messageOf(error).split('\n')[0];
-    throw new DeviceUnavailableError(`cpu: cannot run native code through the koffi package: ${reason}`, { cause: error });
+    throw new DeviceUnavailableError(`cpu: cannot run native code through the koffi package: ${reason}`, {
+      cause: error,
+    });
   }
 }

@@ -1,5 +1,5 @@
 /** What the processor says of itself through CPUID, and which of its registers the operating system saves. */
-import { at, R10, RAX, RBX, RCX, RDX, NONE } from '../../emit/x86/assembler.ts';
+import { at, NONE, R10, RAX, RBX, RCX, RDX } from '../../emit/x86/assembler.ts';
 import { BARE, X86 } from '../../emit/x86/encodings.ts';
 import { Handwritten } from '../../emit/x86/handwritten.ts';
 import { callable, freeCode, HOST_CONVENTION, placeCode } from './code-memory.ts';
@@ -71,7 +71,9 @@ export function describeProcessor(query: Query): Processor {
     ...((saved & SAVED_STATE.avx512) === SAVED_STATE.avx512 ? AVX512_FEATURES : []),
   ].filter(has);
   const brandBytes = new Uint8Array(new Uint32Array(BRAND_LEAVES.flatMap((leaf) => read(leaf))).buffer);
-  const brand = String.fromCharCode(...brandBytes).split('\0')[0].trim();
+  const brand = String.fromCharCode(...brandBytes)
+    .split('\0')[0]
+    .trim();
   return { brand: brand || 'x86-64 processor', features, cacheBytes: readCaches(read) };
 }
 

@@ -46,7 +46,11 @@ export function openSystem(): System {
 
 /** `signature` has a letter for each argument: `n` for a number and `p` for a typed array. */
 function bind(library: Koffi.LibraryHandle, name: string, signature: string, result = 'int'): Call {
-  return library.func(name, result, [...signature].map((letter) => (letter === 'p' ? 'void *' : 'intptr_t')));
+  return library.func(
+    name,
+    result,
+    [...signature].map((letter) => (letter === 'p' ? 'void *' : 'intptr_t')),
+  );
 }
 
 function entriesOf(library: Koffi.LibraryHandle, ...names: [string, string, string]): System['entries'] {

@@ -23,7 +23,10 @@ export function highWords(code: Lowering, vector: Virtual, lanes: number): Virtu
 export function pack(code: Lowering, scalars: readonly Virtual[], width: number): Virtual {
   const size = scalars.length * width;
   if (scalars.every(({ words }) => words)) {
-    return code.vector(Math.max(size, 16), scalars.flatMap(({ words = [] }) => words.slice(0, width / 4)));
+    return code.vector(
+      Math.max(size, 16),
+      scalars.flatMap(({ words = [] }) => words.slice(0, width / 4)),
+    );
   }
   if (size > 16) {
     const [low, high] = [scalars.slice(0, scalars.length / 2), scalars.slice(scalars.length / 2)];
