@@ -58,6 +58,11 @@ export class Cursor {
     return new Cursor(this.formula, addresses);
   }
 
+  /** The same point, for a formula whose leaves are all among this cursor's leaves and tracks. */
+  reading(formula: Bound<FormulaSpec>): Cursor {
+    return new Cursor(formula, this.#addresses);
+  }
+
   /** `layout` belongs to a leaf of the formula, or to one of the cursor's tracks. */
   address(layout: Bound<LayoutSpec>): Address {
     return this.#addresses.get(layout) as Address;

@@ -53,10 +53,11 @@ import {
   type Side,
   sweep,
   TILE_GRANULE,
+  widened,
 } from './tasks.ts';
 
 /** Windows up to this size along an axis get straight-line code. */
-const MAX_UNROLLED_TAPS = 8;
+const MAX_UNROLLED_TAPS = 16;
 
 /** The window along one axis of the image. */
 interface SlideSpec {
@@ -89,12 +90,13 @@ function reducerOf(builder: Builder, { op, dtype }: Bound<PoolSpec>, lanes: numb
 }
 
 function foldTaps(reducer: Reducer, start: Value, end: Value, levels: number, tap: (at: Value) => Value): Value {
-  const { builder } = start;
-  if (start.constant === 0 && end.constant !== undefined) {
-    const taps = range(end.constant).map((at): Partial => [tap(builder.index(at))]);
-    return mergeAll(reducer, taps)[0];
-  }
-  return fold(reducer, { start, end }, { step: 1, unroll: 1, levels, width: 1 }, (at) => [[[tap(at)]]])[0][0];
+  const run = (from: Value, count: number): Partial =>
+    mergeAll(
+      reducer,
+      range(count).map((at) => [tap(from.add(at))]),
+    );
+  if (start.constant === 0 && end.constant !== undefined) return run(start, end.constant)[0];
+  return fold(reducer, { start, end }, { step: 1, unroll: 2, levels, width: 1 }, (at, count) => [run(at, count)])[0][0];
 }
 
 /** Reduces the window's rows into one line of scratch. `line` is where the image's column 0 would go. */
@@ -132,8 +134,7 @@ function reduceDown(
 function poolSeparable(builder: Builder, spec: Bound<PoolSpec>): void {
   const { along, lines, pitch, output, imageLanes, outputLanes: lanes } = spec;
   const [batch, channels, rows, tileColumns] = boxOfTask(builder, spec.axes);
-  // A narrow last tile reaches back, so that its vectors overlap within its own scratch.
-  const columns = { start: tileColumns.start.min(tileColumns.end.sub(lanes)), end: tileColumns.end };
+  const columns = widened(tileColumns, lanes);
   const left = columns.start.mul(along.stride).sub(along.padding);
   const right = columns.end
     .sub(1)
@@ -208,7 +209,7 @@ function writeSeparable(writer: ProgramWriter, step: PoolStep, schedule: Sharing
     axes: axisSpecs(outputShape, tile),
     down: slide(0),
     along: slide(1),
-    lines: buffer(writer.allocate((options.threads ?? 1) * tile[2] * pitch * BYTES[held]), held, true),
+    lines: buffer(writer.allocate(options.threads * tile[2] * pitch * BYTES[held]), held, true),
     pitch: size(pitch),
     imageLanes: lanesWithin(imageShape[3], widest),
     outputLanes: lanesWithin(outputShape[3], widest),

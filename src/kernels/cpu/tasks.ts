@@ -31,12 +31,14 @@ export function pointsPerTask(cyclesPerPoint: number, { task }: Sharing): number
   return Math.ceil((TASK_CYCLES * task) / cyclesPerPoint);
 }
 
-export function threadsFor(tasks: number, { threads }: Sharing, target: CpuTarget): number {
-  return Math.max(1, Math.min(tasks, Math.round(target.threads * threads)));
-}
-
-export function launchOptions(name: string, tasks: number, sharing: Sharing, target: CpuTarget): LaunchOptions {
-  return { name, dialect: target, groups: [tasks], threads: threadsFor(tasks, sharing, target) };
+export function launchOptions(
+  name: string,
+  tasks: number,
+  sharing: Sharing,
+  target: CpuTarget,
+): LaunchOptions & { readonly threads: number } {
+  const threads = Math.max(1, Math.min(tasks, Math.round(target.threads * sharing.threads)));
+  return { name, dialect: target, groups: [tasks], threads };
 }
 
 /** The most lanes, up to `lanes`, that fit in `extent`. */
@@ -101,6 +103,11 @@ export function boxOfTask(builder: Builder, axes: Bound<readonly AxisSpec[]>): S
     const start = part.mul(axis.tile);
     return { start, end: start.add(axis.tile).min(axis.extent), part, isSingle };
   });
+}
+
+/** What `sweep` touches: a last tile that is narrower than a vector reaches back into the one before. */
+export function widened({ start, end }: Interval, lanes: number): Interval {
+  return { start: start.min(end.sub(lanes)), end };
 }
 
 export function forEachIn({ start, end, isSingle }: Side, body: (at: Value) => void): void {

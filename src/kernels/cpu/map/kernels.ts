@@ -4,10 +4,10 @@ import type { Builder } from '../../../ir/builder.ts';
 import type { Memory } from '../../../ir/kernel.ts';
 import type { Value } from '../../../ir/value.ts';
 import { decode, encode } from '../../../ops/storage.ts';
-import type { Bound, BufferSlot, FormulaSpec, LayoutSpec } from '../../launch.ts';
-import { Cursor, type Known } from '../cursor.ts';
+import type { Bound, BufferSlot, FormulaSpec, LayoutSpec, ValueSlot } from '../../launch.ts';
+import { Cursor, type Known, type Track } from '../cursor.ts';
 import { interleaveColumns, range, transpose } from '../shuffles.ts';
-import { type AxisSpec, boxOfTask, type Interval, type Side, sweep, walk } from '../tasks.ts';
+import { type AxisSpec, boxOfTask, forEachIn, type Interval, type Side, sweep, walk, widened } from '../tasks.ts';
 
 export interface MapSpec {
   readonly formula: FormulaSpec;
@@ -34,61 +34,99 @@ export interface RowsSpec extends MapSpec {
   readonly streaming: boolean;
 }
 
-/** Along the last axis, one row after another. */
-export function mapRows(builder: Builder, spec: Bound<RowsSpec>): void {
+function fillRow(spec: Bound<RowsSpec>, row: Cursor, columns: Interval): void {
   const { output, dtype, lanes, unroll, streaming } = spec;
   const axis = spec.axes.length - 1;
   const vector = { axis, lanes };
-  walkOuter(builder, spec, [axis], (row, box) => {
-    const known = row.hoisted([axis], vector);
-    sweep(box[axis], lanes, unroll, (column, vectors) => {
-      const first = row.moved(axis, column);
-      const cursors = range(vectors).map((copy) => first.moved(axis, copy * lanes));
-      const results = range(vectors).map((copy) => encode(cursors[copy].result(vector, undefined, known), dtype));
-      for (const [copy, cursor] of cursors.entries())
-        cursor.write(output, vector, results[copy], streaming && vectors > 1);
+  const known = row.hoisted([axis], vector);
+  sweep(columns, lanes, unroll, (column, vectors) => {
+    const first = row.moved(axis, column);
+    const cursors = range(vectors).map((copy) => first.moved(axis, copy * lanes));
+    const results = range(vectors).map((copy) => encode(cursors[copy].result(vector, undefined, known), dtype));
+    for (const [copy, cursor] of cursors.entries())
+      cursor.write(output, vector, results[copy], streaming && vectors > 1);
+  });
+}
+
+/** Along the last axis, one row after another. */
+export function mapRows(builder: Builder, spec: Bound<RowsSpec>): void {
+  const axis = spec.axes.length - 1;
+  walkOuter(builder, spec, [axis], (row, box) => fillRow(spec, row, box[axis]));
+}
+
+export interface SquaresSpec extends MapSpec {
+  /** The axis along which the `turned` loads are contiguous. */
+  readonly partner: number;
+  readonly turned: readonly number[];
+}
+
+function stepsFrom(corner: Cursor, axis: number, count: number): Cursor[] {
+  const cursors = [corner];
+  while (cursors.length < count) cursors.push(cursors[cursors.length - 1].moved(axis, 1));
+  return cursors;
+}
+
+/** The rows of a square of one operand, not yet decoded. It is loaded by columns, and turned in registers. */
+function loadTurned({ formula, axes, partner, lanes }: Bound<SquaresSpec>, corner: Cursor, term: number): Value[] {
+  const columns = stepsFrom(corner, axes.length - 1, lanes);
+  return transpose(columns.map((column) => column.read(formula.leaves[term] as Track, { axis: partner, lanes })));
+}
+
+/** For transposed operands that fit the cache: by squares of lanes × lanes. */
+export function mapSquares(builder: Builder, spec: Bound<SquaresSpec>): void {
+  const { formula, output, dtype, lanes, partner, turned } = spec;
+  const axis = spec.axes.length - 1;
+  const vector = { axis, lanes };
+  const fillSquare = (corner: Cursor, shared: Known): void => {
+    const squares = turned.map((term) => loadTurned(spec, corner, term));
+    for (const [row, cursor] of stepsFrom(corner, partner, lanes).entries()) {
+      const known = new Map(shared);
+      for (const [at, term] of turned.entries()) known.set(term, decode(squares[at][row], formula.terms[term].dtype));
+      cursor.write(output, vector, encode(cursor.result(vector, undefined, known), dtype));
+    }
+  };
+  walkOuter(builder, spec, [partner, axis], (plane, box) => {
+    const shared = plane.hoisted([partner, axis], vector);
+    sweep(box[partner], lanes, 1, (row) => {
+      const left = plane.moved(partner, row);
+      sweep(box[axis], lanes, 1, (column) => fillSquare(left.moved(axis, column), shared));
     });
   });
 }
 
-export interface SquaresSpec extends MapSpec {
-  /** The axis along which the `turned` terms are contiguous. */
-  readonly partner: number;
-  readonly turned: readonly number[];
-  /** Side of the patch that is finished before the next, so that its cache lines are used whole on both sides. */
-  readonly patch: number;
+export interface StagedSpec extends SquaresSpec, RowsSpec {
+  /** For each turned load, a tile per thread with rows `pitch` apart. */
+  readonly stages: readonly BufferSlot[];
+  readonly pitch: ValueSlot;
 }
 
-function forEachPatch({ start, end }: Interval, patch: number, body: (part: Interval) => void): void {
-  start.builder.loop(start, end, patch, (at) => body({ start: at, end: at.add(patch).min(end) }));
-}
-
-/** By squares of lanes × lanes. Transposed operands are loaded their own way, and turned in registers. */
-export function mapSquares(builder: Builder, spec: Bound<SquaresSpec>): void {
-  const { output, dtype, lanes, partner, turned, patch } = spec;
-  const axis = spec.axes.length - 1;
-  const [across, down] = [axis, partner].map((along) => ({ axis: along, lanes }));
-  const steps = (from: Cursor, along: number): Cursor[] => {
-    const cursors = [from];
-    while (cursors.length < lanes) cursors.push(cursors[cursors.length - 1].moved(along, 1));
-    return cursors;
-  };
-  const fillSquare = (corner: Cursor, known: Known): void => {
-    const columns = steps(corner, axis);
-    const squares = turned.map((term) => transpose(columns.map((column) => column.term(term, down, new Map()))));
-    steps(corner, partner).forEach((cursor, row) => {
-      const loaded = new Map([...known, ...turned.map((term, at): [number, Value] => [term, squares[at][row]])]);
-      cursor.write(output, across, encode(cursor.result(across, undefined, loaded), dtype));
-    });
-  };
-  walkOuter(builder, spec, [partner, axis], (plane, box) => {
-    const known = plane.hoisted([partner, axis], across);
-    const fillPatch = (rows: Interval, columns: Interval): void =>
-      sweep(rows, lanes, 1, (row) => {
-        const left = plane.moved(partner, row);
-        sweep(columns, lanes, 1, (column) => fillSquare(left.moved(axis, column), known));
+/**
+ * For large transposed operands. Each is read in its own order into a tile of scratch, and the output is then written in
+ * its own, so that both sides are long runs that the prefetcher follows, and no stride crowds one cache set.
+ */
+export function mapStaged(builder: Builder, spec: Bound<StagedSpec>): void {
+  const { formula, axes, output, lanes, partner, turned, pitch } = spec;
+  const axis = axes.length - 1;
+  const box = boxOfTask(builder, axes);
+  const [rows, columns] = [box[partner], box[axis]].map((side) => widened(side, lanes));
+  const strides = axes.map((_, at) => (at === partner ? pitch : builder.index(Number(at === axis))));
+  const offset = builder.builtin('thread').mul(axes[partner].tile).sub(rows.start).mul(pitch).sub(columns.start);
+  const stages = spec.stages.map((memory) => ({ memory, layout: { strides, offset } }));
+  const staged = { ...formula, leaves: formula.leaves.map((leaf, term) => stages[turned.indexOf(term)] ?? leaf) };
+  const outer = range(axis).filter((at) => at !== partner);
+  walk(box, outer, Cursor.at(formula, [], [output, ...stages]), (plane) => {
+    turned.forEach((term, at) => {
+      sweep(columns, lanes, 1, (column) => {
+        const top = plane.moved(axis, column);
+        sweep(rows, lanes, 1, (row) => {
+          const corner = top.moved(partner, row);
+          const square = loadTurned(spec, corner, term);
+          for (const [line, cursor] of stepsFrom(corner, partner, lanes).entries())
+            cursor.write(stages[at], { axis, lanes }, square[line]);
+        });
       });
-    forEachPatch(box[partner], patch, (rows) => forEachPatch(box[axis], patch, (columns) => fillPatch(rows, columns)));
+    });
+    forEachIn(box[partner], (row) => fillRow(spec, plane.reading(staged).moved(partner, row), columns));
   });
 }
 

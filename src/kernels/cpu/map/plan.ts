@@ -1,9 +1,9 @@
 /** Chooses a kernel and a tiling for each piece of a map step. */
-import { BYTES, type DType } from '../../../core/dtype.ts';
-import { sizeOf } from '../../../core/shape.ts';
+import { BYTES } from '../../../core/dtype.ts';
+import { roundUp, type Shape, sizeOf } from '../../../core/shape.ts';
 import type { MapStep, Piece } from '../../../graph/step.ts';
 import { ELEMENT_TYPE } from '../../../ops/storage.ts';
-import { buffer, formulaSpec, launchOf, layoutSpec } from '../../launch.ts';
+import { buffer, formulaSpec, launchOf, layoutSpec, size } from '../../launch.ts';
 import type { Launch, Recipe } from '../../program.ts';
 import type { CpuTarget } from '../../target.ts';
 import { MAX_SHUFFLED_STRIDE, strideSlot } from '../access.ts';
@@ -22,18 +22,26 @@ import {
   type Sharing,
   TILE_GRANULE,
 } from '../tasks.ts';
-import { type MapSpec, mapNarrow, mapRows, mapSquares } from './kernels.ts';
+import { type MapSpec, mapNarrow, mapRows, mapSquares, mapStaged, type RowsSpec } from './kernels.ts';
 
 type MapSchedule = Sharing & {
   readonly unroll: number;
   readonly streaming: boolean;
-  readonly patch: number;
+  /** Side of the tile of scratch through which a large transposed operand passes; 0 for none. */
+  readonly stage: number;
 };
 
 /** Past this many instructions, more copies of a formula only add spills and compile time. */
 const MAX_UNROLLED_COST = 200;
 
-export const DEFAULT_MAP_SCHEDULE: MapSchedule = { ...DEFAULT_SHARING, unroll: 4, streaming: false, patch: 16 };
+/** Smaller squares would gain nothing over strided loads. */
+const MIN_SQUARE = 4;
+/** With fewer rows than this on one side, the prefetcher follows them all. */
+const MIN_STAGED_SIDE = 32;
+/** A stage's pitch is an odd multiple of this, which spreads its rows over the cache's sets. */
+const STAGE_SKEW = 16;
+
+export const DEFAULT_MAP_SCHEDULE: MapSchedule = { ...DEFAULT_SHARING, unroll: 4, streaming: false, stage: 256 };
 
 /** The most copies, up to `wanted`, that repay their code and that fit in `vectors`. */
 export function unrollWithin(wanted: number, cost: number, vectors: number): number {
@@ -57,26 +65,47 @@ function partnerAxis({ shape, formula }: Piece): number | undefined {
   return undefined;
 }
 
-function pieceLaunch(piece: Piece, dtype: DType, output: number, schedule: MapSchedule, target: CpuTarget): Launch {
+interface Method {
+  readonly kernel: 'rows' | 'narrow' | 'squares' | 'staged';
+  readonly lanes: number;
+  /** The sides of the smallest tile. */
+  readonly least: Shape;
+}
+
+function followsOn({ shape }: Piece, strides: readonly number[]): boolean {
+  return strides.at(-1) === 1 && strides.at(-2) === shape.at(-1);
+}
+
+function methodOf(piece: Piece, partner: number | undefined, schedule: MapSchedule, target: CpuTarget): Method {
   const { shape, formula } = piece;
   const last = shape.length - 1;
-  const columns = shape[last];
   const widest = lanesFor(formula, target);
-  const partner = partnerAxis(piece);
-  const isFlat = (strides: readonly number[]): boolean => strides[last] === 1 && strides[last - 1] === columns;
-  const isNarrow =
-    columns < (partner === undefined ? widest : Math.min(widest, MAX_SHUFFLED_STRIDE + 1)) &&
-    isFlat(piece.target.strides) &&
-    shape[last - 1] >= TILE_GRANULE;
-  const isTurned = !isNarrow && partner !== undefined && shape[partner] >= 4 && columns >= 4;
-  const lanes = isNarrow ? widest : lanesWithin(isTurned ? Math.min(columns, shape[partner]) : columns, widest);
+  const sides = (side: number, other?: number): Shape =>
+    shape.map((_, axis) => (axis === last || axis === other ? side : 1));
+  const isShort = shape[last] < (partner === undefined ? widest : Math.min(widest, MAX_SHUFFLED_STRIDE + 1));
+  if (isShort && followsOn(piece, piece.target.strides) && shape[last - 1] >= TILE_GRANULE) {
+    return { kernel: 'narrow', lanes: widest, least: sides(TILE_GRANULE, last - 1) };
+  }
+  const shorter = partner === undefined ? 0 : Math.min(shape[last], shape[partner]);
+  if (shorter < MIN_SQUARE)
+    return { kernel: 'rows', lanes: lanesWithin(shape[last], widest), least: sides(TILE_GRANULE, partner) };
+  const isStaged = schedule.stage > 0 && shorter >= MIN_STAGED_SIDE && sizeOf(shape) * BYTES.f32 > target.cacheBytes[1];
+  const lanes = lanesWithin(shorter, widest);
+  if (!isStaged) return { kernel: 'squares', lanes, least: sides(2 * TILE_GRANULE, partner) };
+  return { kernel: 'staged', lanes, least: sides(schedule.stage, partner) };
+}
 
-  const least = shape.map((_, axis) => ([last, partner, isNarrow && last - 1].includes(axis) ? TILE_GRANULE : 1));
+/** Fills a piece of the program's buffer at position `output`. */
+export function writeMap(writer: ProgramWriter, piece: Piece, output: number, schedule: MapSchedule): void {
+  const { target } = writer;
+  const { shape, formula } = piece;
+  const { dtype } = formula[formula.length - 1];
+  const last = shape.length - 1;
+  const partner = partnerAxis(piece);
+  const { kernel, lanes, least } = methodOf(piece, partner, schedule, target);
   const points = pointsPerTask(cyclesPerPoint(formula, last, lanes, BYTES[dtype]), schedule);
-  if (isTurned) least[partner] = TILE_GRANULE * 2;
   const tile = growTile(shape, range(shape.length).reverse(), points, least);
-  const tasks = sizeOf(partsOf(shape, tile));
-  const options = (name: string): ReturnType<typeof launchOptions> => launchOptions(name, tasks, schedule, target);
+  const options = launchOptions(`map_${kernel}`, sizeOf(partsOf(shape, tile)), schedule, target);
   const spec: MapSpec = {
     formula: formulaSpec(formula, strideSlot),
     output: { memory: buffer(output, ELEMENT_TYPE[dtype], true), layout: layoutSpec(piece.target) },
@@ -84,29 +113,44 @@ function pieceLaunch(piece: Piece, dtype: DType, output: number, schedule: MapSc
     axes: axisSpecs(shape, tile),
     lanes,
   };
-  if (isNarrow)
-    return launchOf(mapNarrow, { ...spec, columns, flat: loadsWhere(piece, isFlat) }, options('map_narrow'));
-  if (isTurned) {
-    const isCloser = (strides: readonly number[]): boolean =>
-      strides[partner] !== 0 && Math.abs(strides[partner]) < Math.abs(strides[last]);
-    const turned = loadsWhere(piece, isCloser);
-    return launchOf(mapSquares, { ...spec, partner, turned, patch: schedule.patch }, options('map_squares'));
-  }
-  const unroll = unrollWithin(schedule.unroll, formulaCost(formula, last, lanes), columns / lanes / 2);
-  return launchOf(mapRows, { ...spec, unroll, streaming: schedule.streaming }, options('map_rows'));
-}
-
-/** Fills a piece of the program's buffer at position `output`. */
-export function writeMap(writer: ProgramWriter, piece: Piece, output: number, schedule: MapSchedule): void {
-  const { dtype } = piece.formula[piece.formula.length - 1];
-  writer.launches.push(pieceLaunch(piece, dtype, output, schedule, writer.target));
+  const rows = (cost: number): RowsSpec => ({
+    ...spec,
+    unroll: unrollWithin(schedule.unroll, cost, shape[last] / lanes / 2),
+    streaming: schedule.streaming,
+  });
+  const launch = (): Launch => {
+    if (kernel === 'narrow') {
+      const flat = loadsWhere(piece, (strides) => followsOn(piece, strides));
+      return launchOf(mapNarrow, { ...spec, columns: shape[last], flat }, options);
+    }
+    if (kernel === 'rows' || partner === undefined)
+      return launchOf(mapRows, rows(formulaCost(formula, last, lanes)), options);
+    const turned = loadsWhere(
+      piece,
+      (strides) => strides[partner] !== 0 && Math.abs(strides[partner]) < Math.abs(strides[last]),
+    );
+    if (kernel === 'squares') return launchOf(mapSquares, { ...spec, partner, turned }, options);
+    const pitch = roundUp(tile[last], 2 * STAGE_SKEW) + STAGE_SKEW;
+    const stages = turned.map((term) => {
+      const held = formula[term].dtype;
+      return buffer(writer.allocate(options.threads * tile[partner] * pitch * BYTES[held]), ELEMENT_TYPE[held], true);
+    });
+    return launchOf(
+      mapStaged,
+      { ...rows(formulaCost(formula, partner, 1)), partner, turned, stages, pitch: size(pitch) },
+      options,
+    );
+  };
+  writer.launches.push(launch());
 }
 
 export function mapRecipes(step: MapStep, target: CpuTarget): Iterable<Recipe> {
   const { length, dtype } = step.output;
   const isTransposed = step.pieces.some((piece) => partnerAxis(piece) !== undefined);
   const leavesCache = length * BYTES[dtype] > target.cacheBytes[1];
-  const own = isTransposed ? { patch: [32, 64] } : { streaming: leavesCache ? [true] : [], unroll: [2, 8, 1] };
+  const own = isTransposed
+    ? { stage: leavesCache ? [128, 0, 512] : [] }
+    : { streaming: leavesCache ? [true] : [], unroll: [2, 8, 1] };
   return recipesOf<MapSchedule>(step, target, [
     {
       name: isTransposed ? 'map.transposed' : 'map',

@@ -60,8 +60,8 @@ export interface FoldPlan {
   readonly width: number;
 }
 
-/** Gives, for each of `count` consecutive vectors from `at`, its `width` partial results. */
-export type Producer = (at: Value, count: number) => readonly (readonly Partial[])[];
+/** Gives the `width` results over `count` consecutive vectors from `at`. */
+export type Producer = (at: Value, count: number) => readonly Partial[];
 
 export function fold(reducer: Reducer, { start, end }: Interval, plan: FoldPlan, produce: Producer): Partial[] {
   const { builder } = start;
@@ -75,15 +75,12 @@ export function fold(reducer: Reducer, { start, end }: Interval, plan: FoldPlan,
     );
     return totals;
   };
-  const trip = (at: Value): Partial[] => {
-    const vectors = produce(at, unroll);
-    const columnOf = (column: number): Partial[] => vectors.map((vector) => vector[column]);
-    return vectors[0].map((_, column) => mergeAll(reducer, columnOf(column)));
-  };
   const nest = (from: Value, to: Value, level: number, add: (partials: readonly Partial[]) => void): void => {
     const stride = step * unroll * CHAIN ** level;
     builder.loop(from, to, stride, (at) =>
-      add(level === 0 ? trip(at) : accumulate((inner) => nest(at, at.add(stride).min(to), level - 1, inner))),
+      add(
+        level === 0 ? produce(at, unroll) : accumulate((inner) => nest(at, at.add(stride).min(to), level - 1, inner)),
+      ),
     );
   };
   return accumulate((add) => {
@@ -92,7 +89,7 @@ export function fold(reducer: Reducer, { start, end }: Interval, plan: FoldPlan,
     if (step * unroll === 1) return;
     builder.loop(rest, end, step, (next) => {
       const at = step > 1 ? next.min(end.sub(step)) : next;
-      const [partials] = produce(at, 1);
+      const partials = produce(at, 1);
       if (step === 1 || reducer.op !== 'sum') return add(partials);
       // The last vector overlaps the one before, which only a sum would notice.
       const isRepeat = laneNumbers(builder, step).lt(next.sub(at).convert('i32'));

@@ -68,15 +68,6 @@ function reducerOf(builder: Builder, spec: Bound<ReduceSpec>, { op, args }: Redu
   return { op, identity, ordered: spec.ordered };
 }
 
-function partialAt(
-  { positions, vector }: Bound<ReduceSpec>,
-  { op, args }: ReduceTerm,
-  { cursor, known }: Point,
-): Partial {
-  const value = cursor.term(args[0], vector, known);
-  return positions && tracksPosition(op) ? [value, cursor.read(positions, vector)] : [value];
-}
-
 function resultAt({ formula: { terms }, vector }: Bound<ReduceSpec>, { cursor, known }: Point): Value {
   return encode(cursor.term(terms.length - 1, vector, known), terms[terms.length - 1].dtype);
 }
@@ -164,20 +155,46 @@ class RowPasses {
     };
     return fold(reducer, side, plan, (at, count) => {
       const first = movedAll(rows, axis, at);
-      if (!isLast) return [this.#fold(first, position, reducer, deeper)];
-      const points = range(count).map((copy) => movedAll(first, axis, copy * step));
-      return range(count).map((copy) => points[copy].map((point) => this.#visit(point, position)));
+      return isLast ? this.#trip(first, position, reducer, count) : this.#fold(first, position, reducer, deeper);
     });
   }
 
-  #visit(point: Point, position: number): Partial {
+  /** Reduces `count` consecutive vectors of each row. */
+  #trip(rows: readonly Point[], position: number, reducer: Reducer, count: number): Partial[] {
+    const { inner, vector, positions, ordered } = this.#spec;
+    const axis = inner[inner.length - 1];
+    const step = this.#isAlong ? vector.lanes : 1;
+    const copies = range(count).map((copy) => movedAll(rows, axis, copy * step));
+    const values = range(count).map((copy) => copies[copy].map((point) => this.#visit(point, position)));
+    if (!positions || !tracksPosition(reducer.op)) {
+      return rows.map((_, row) =>
+        mergeAll(
+          reducer,
+          values.map((vectors) => [vectors[row]]),
+        ),
+      );
+    }
+    // Consecutive positions are constants within the trip, so that only the winner's needs computing.
+    const first = ordered ? rows[0].cursor.read(positions, vector) : undefined;
+    return rows.map((_, row) => {
+      const placeOf = (copy: number): Value =>
+        first?.like(copy * step) ?? copies[copy][row].cursor.read(positions, vector);
+      const [best, place] = mergeAll(
+        reducer,
+        values.map((vectors, copy) => [vectors[row], placeOf(copy)]),
+      );
+      return [best, first && count === 1 ? first : (first?.add(place) ?? place)];
+    });
+  }
+
+  #visit(point: Point, position: number): Value {
     const { formula, vector } = this.#spec;
     this.#recall(point, position);
-    const partial = partialAt(this.#spec, formula.terms[position] as ReduceTerm, point);
+    const value = point.cursor.term((formula.terms[position] as ReduceTerm).args[0], vector, point.known);
     for (const row of this.#kept.filter(({ by }) => by === position)) {
       point.cursor.write(row, vector, point.cursor.term(row.term, vector, point.known));
     }
-    return partial;
+    return value;
   }
 
   #recall({ cursor, known }: Point, pass: number): void {
@@ -216,10 +233,10 @@ export function reduceLooped(builder: Builder, spec: Bound<LoopedSpec>): void {
 
 /** For many short rows: each lane holds one whole row in registers. The inner extents must be constants. */
 export function reduceShort(builder: Builder, spec: Bound<ReduceSpec>): void {
-  const { formula, outer, inner, vector, positions, outputs } = spec;
+  const { formula, outer, inner, vector, outputs } = spec;
   const [output] = outputs;
   const box = boxOfTask(builder, spec.axes);
-  const origin = Cursor.at(formula, [], positions ? [output, positions] : [output]);
+  const origin = Cursor.at(formula, [], outputs);
   const finishRows = (cursor: Cursor): void => {
     let row = cursor.hoisted(inner, vector);
     let points: Point[] = [{ cursor, known: new Map(row) }];
@@ -228,7 +245,10 @@ export function reduceShort(builder: Builder, spec: Bound<ReduceSpec>): void {
       points = points.flatMap((point) => range(extent).flatMap((at) => movedAll([point], axis, at)));
     }
     for (const [position, term] of reduceTerms(spec)) {
-      const partials = points.map((point) => partialAt(spec, term, point));
+      const partials = points.map(({ cursor: at, known }, place): Partial => {
+        const value = at.term(term.args[0], vector, known);
+        return tracksPosition(term.op) ? [value, builder.constant('i32', place, vector.lanes)] : [value];
+      });
       row.set(position, mergeAll(reducerOf(builder, spec, term), partials).at(-1) as Value);
       row = cursor.hoisted(inner, vector, row);
       for (const { known } of points) for (const [at, value] of row) known.set(at, value);

@@ -28,7 +28,6 @@ import {
   pointsPerTask,
   type Sharing,
   TILE_GRANULE,
-  threadsFor,
 } from '../tasks.ts';
 import { levelsFor } from './fold.ts';
 import { type LoopedSpec, type ReduceSpec, reduceLooped, reduceShort, type TrackSpec } from './kernels.ts';
@@ -51,12 +50,14 @@ export type ReduceSchedule = Sharing & {
 };
 
 /** Rows up to this length are held in registers. */
-const MAX_SHORT_ROW = 16;
+export const MAX_SHORT_ROW = 16;
 /** Under this many points, a step specialised on its row length, or given scratch, would not repay it. */
 const MIN_SPECIALISED_POINTS = 512;
 /** Instructions that start a row and merge its lanes, per reduce term. */
 const ROW_OVERHEAD = 30;
-/** Partial results may take this much memory, or a sixteenth of what is read. */
+/** A band of narrow rows is one run of memory, so it may have more of them. */
+const MIN_BAND_POINTS = 8192;
+/** Partial results may take this much memory, or an eighth of what is read. */
 const MIN_PARTIAL_BYTES = 2 ** 22;
 
 function reduceTermsOf(formula: Formula): Extract<Term, { kind: 'reduce' }>[] {
@@ -79,7 +80,10 @@ interface Orientation {
 }
 
 /** The best axis for each direction that applies, the cheapest first. */
-export function orientations({ outer, inner, formula, perElement }: Reduction, target: CpuTarget): Orientation[] {
+export function orientations(
+  { outer, inner, formula, perElement, positions }: Reduction,
+  target: CpuTarget,
+): Orientation[] {
   const shape = [...outer, ...inner];
   const length = sizeOf(inner);
   const reductions = reduceTermsOf(formula).length;
@@ -100,13 +104,13 @@ export function orientations({ outer, inner, formula, perElement }: Reduction, t
     axes.map((axis) => orient(direction, axis)).reduce((best, next) => (next.cost <= best.cost ? next : best));
   const found = [cheapest('along', range(shape.length).slice(outer.length))];
   if (sizeOf(outer) > 1) found.push(cheapest('across', range(outer.length)));
-  if (length <= MAX_SHORT_ROW && sizeOf(shape) >= MIN_SPECIALISED_POINTS)
+  if (positions === undefined && length <= MAX_SHORT_ROW && sizeOf(shape) >= MIN_SPECIALISED_POINTS)
     found.push(cheapest('short', range(outer.length)));
   return found.sort((a, b) => a.cost - b.cost);
 }
 
 export function defaultSchedule(reduction: Reduction, target: CpuTarget): ReduceSchedule {
-  return { ...DEFAULT_SHARING, lanes: orientations(reduction, target)[0].direction, unroll: 4, depth: 64 };
+  return { ...DEFAULT_SHARING, lanes: orientations(reduction, target)[0].direction, unroll: 4, depth: 16 };
 }
 
 /** The elements that the largest load reaches, as bytes. A broadcast domain can be far larger. */
@@ -135,8 +139,9 @@ function tileOf(reduction: Reduction, { direction, axis, lanes }: Orientation, s
   const rowsAtLeast = sizeOf(outer.map((extent, at) => Math.min(extent, least[at])));
   let depth = points / rowsAtLeast;
   if (direction === 'across' && shape[axis] > TILE_GRANULE) {
-    const partialBytes = Math.max(MIN_PARTIAL_BYTES, bytesRead(formula, shape) / 16);
-    depth = Math.min(depth, Math.max(schedule.depth, (4 * sizeOf(shape)) / partialBytes));
+    const partialBytes = Math.max(MIN_PARTIAL_BYTES, bytesRead(formula, shape) / 8);
+    const streams = Math.max(schedule.depth, MIN_BAND_POINTS / shape[axis]);
+    depth = Math.min(depth, Math.max(streams, (4 * sizeOf(shape)) / partialBytes));
   }
   // Cutting a row in two or three would add a launch and gain little.
   if (sizeOf(inner) <= 2 * depth || sizeOf(shape) <= points) depth = Infinity;
@@ -243,12 +248,10 @@ export function writeReduction(
   const isAlong = direction === 'along';
   const cost = formulaCost(formula, axis, lanes);
   const last = common.inner[inner.length - 1];
-  const side = schedule.unroll * (common.positions ? 1 : 2);
-  const width = isAlong
-    ? 1
-    : unrollWithin(reduction.kind === 'rows' ? schedule.unroll : side, cost, tile[axis] / lanes);
+
+  const width = isAlong ? 1 : unrollWithin(schedule.unroll, cost, tile[axis] / lanes);
   const unroll = unrollWithin(
-    isAlong ? schedule.unroll : Math.max(1, 4 / width),
+    isAlong ? schedule.unroll : Math.max(2, 4 / width),
     cost * width,
     tile[last] / (isAlong ? lanes : 1),
   );
@@ -256,7 +259,7 @@ export function writeReduction(
     at < outer.length ? 1 : levelsFor(at === last ? extent / unroll / (isAlong ? lanes : 1) : extent),
   );
   const keeps = isAlong && sizeOf(shape) >= MIN_SPECIALISED_POINTS;
-  const kept = keeps ? keptRows(writer, reduction, orientation, threadsFor(sizeOf(parts), schedule, target)) : [];
+  const kept = keeps ? keptRows(writer, reduction, orientation, options.threads) : [];
   const innerParts = parts.slice(outer.length);
   const split = sizeOf(innerParts) > 1 ? splitRows(writer, reduction, innerParts, direction) : undefined;
   const spec: LoopedSpec = { ...common, unroll, width, levels, kept, ...split?.spec };

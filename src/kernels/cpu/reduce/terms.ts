@@ -28,6 +28,11 @@ export function splice(formula: Formula, isReplaced: (term: Term) => boolean, in
   return terms;
 }
 
+/** The formula of the term at `root` alone. */
+export function pruned(formula: Formula, root: number): Formula {
+  return splice(formula.slice(0, root + 1), () => false, []);
+}
+
 export function withStrides(formula: Formula, change: (strides: readonly number[]) => number[]): Formula {
   return formula.map((term) => ('strides' in term ? { ...term, strides: change(term.strides) } : term));
 }

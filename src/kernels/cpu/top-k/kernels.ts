@@ -19,6 +19,7 @@ import {
   positionOf,
   storeEntry,
 } from './entries.ts';
+import { type ChunkFloorSpec, floorOfChunk, floorOfRow, type RowFloorSpec } from './floors.ts';
 
 /** Vectors that share one test against the threshold. */
 const SCAN_UNROLL = 4;
@@ -47,35 +48,29 @@ export interface SelectSpec {
   /** A heap per thread, `pitch` entries apart. */
   readonly heaps: EntriesSpec & { readonly pitch: ValueSlot };
   readonly lists: ListsSpec;
-  /** For each row, `groups` values and the positions of their best `k`. The last of those is too low to exclude a winner. */
-  readonly floor?: {
-    readonly values: BufferSlot;
-    readonly best: BufferSlot;
-    readonly groups: ValueSlot;
-    readonly k: ValueSlot;
-  };
+  readonly rowFloor?: RowFloorSpec;
+  readonly chunkFloor?: ChunkFloorSpec;
 }
 
 /** Nearly every element loses to the worst entry of the heap, and vectors find that out several at a time. */
 export function selectBest(builder: Builder, spec: Bound<SelectSpec>): void {
-  const { source, dtype, largest, lanes, lists, floor } = spec;
+  const { source, dtype, largest, lanes, lists, rowFloor, chunkFloor } = spec;
   const [rows, chunk] = boxOfTask(builder, spec.axes);
   const heap = new Heap(spec.heaps, builder.builtin('thread').mul(spec.heaps.pitch));
   const isInteger = REGISTER_TYPE[dtype] === 'i32';
   const lowest = builder.constant(REGISTER_TYPE[dtype], isInteger ? -(2 ** 31) : -Infinity);
-  const floorOf = (row: Value): Value => {
-    if (!floor) return lowest;
-    const group = builder.load(floor.best, row.add(1).mul(floor.k).sub(1)).convert('index');
-    return entryOf(decode(builder.load(floor.values, row.mul(floor.groups).add(group)), dtype), group, largest).key;
-  };
-
   forEachIn(rows, (row) => {
     const base = row.mul(spec.axes[1].extent);
-    const least = floorOf(row);
+
     const count = builder.variable(builder.index(0));
     const next = builder.variable(chunk.start);
     const load = (at: Value, width: number, offset = 0): Value =>
       decode(builder.load(source, base.add(at), { lanes: width, offset }), dtype);
+
+    const keysAt = (at: Value): Value => oriented(load(at, lanes), largest);
+    let least = lowest;
+    if (rowFloor) least = floorOfRow(rowFloor, row, dtype, largest);
+    if (chunkFloor) least = floorOfChunk(chunkFloor, chunk, lists.capacity, lowest.splat(lanes), keysAt);
 
     /** Offers the elements from `next` on whose keys `fails` lets through, until `offer` breaks. NaN never fails. */
     const scan = (
@@ -113,7 +108,7 @@ export function selectBest(builder: Builder, spec: Bound<SelectSpec>): void {
         count.set(count.add(1));
         next.set(at.add(1));
       });
-    if (floor)
+    if (rowFloor || chunkFloor)
       scan(
         (keys) => keys.lt(least),
         append,

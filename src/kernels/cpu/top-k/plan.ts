@@ -1,9 +1,4 @@
-/**
- * Top-k by selection. Each task keeps the best of a chunk of a row in a heap; chunks' lists are then merged in pairs.
- *
- * For a large k, heaps would admit too much. So the row is first cut into a few times k groups: the k-th best of their
- * best elements is a floor that k elements reach, and on typical data few others.
- */
+/** Top-k by selection. Each task keeps the best of a chunk of a row in a heap; chunks' lists are then merged in pairs. */
 import { BYTES, type DType } from '../../../core/dtype.ts';
 import { ceilDivide, roundUp, sizeOf } from '../../../core/shape.ts';
 import type { Formula, TopKStep } from '../../../graph/step.ts';
@@ -24,6 +19,7 @@ import {
   TILE_GRANULE,
 } from '../tasks.ts';
 import type { EntriesSpec } from './entries.ts';
+import { type ChunkFloorSpec, GROUP_VECTORS, type RowFloorSpec } from './floors.ts';
 import { type ListsSpec, mergeLists, type SelectSpec, selectBest } from './kernels.ts';
 
 interface Selection extends Pick<TopKStep, 'rows' | 'length' | 'k' | 'largest'> {
@@ -33,35 +29,59 @@ interface Selection extends Pick<TopKStep, 'rows' | 'length' | 'k' | 'largest'> 
   readonly output: number;
 }
 
-type TopKSchedule = Sharing & { readonly floor: boolean };
+type TopKSchedule = Sharing & { readonly floor: 'none' | 'chunk' | 'row' };
 
 /** One level of a heap, or one step of a merge. */
 const STEP_CYCLES = 15;
 /** Bounds a task on rising data, where every element enters the heap, to about a millisecond. */
 const MAX_HEAP_STEPS = 2 ** 18;
+/** Testing one element in a vector, and the mispredicted branches that lead one to the heap. */
+const SCAN_CYCLES = 0.25;
+const OFFER_CYCLES = 100;
+/** A chunk's floor costs k² comparisons, and a row's costs more launches. */
+const MAX_CHUNK_FLOOR_K = 256;
+const MIN_ROW_FLOOR_K = 64;
 const GROUPS_PER_WINNER = 2;
 /** Smaller groups would exclude too little to repay a second selection. */
 const MIN_GROUP = 4;
-
-function canFloor({ length, k }: Selection): boolean {
-  return length >= MIN_GROUP * GROUPS_PER_WINNER * k;
-}
 
 function chunkLimit(k: number): number {
   return MAX_HEAP_STEPS / (2 + Math.log2(k));
 }
 
-function prefersFloor(selection: Selection): boolean {
-  return canFloor(selection) && selection.k >= 32 && selection.length > chunkLimit(selection.k);
+/** Of n elements in random order, about k ln(n / k) displace another from a heap of k. */
+function displacementCycles(k: number, length: number): number {
+  return k * Math.log(length / k) * (OFFER_CYCLES + STEP_CYCLES * Math.log2(k));
 }
 
-function writeFloor(writer: ProgramWriter, selection: Selection): SelectSpec['floor'] {
+/** The floors that apply, the best first. */
+function floorsOf({ length, k }: Selection): TopKSchedule['floor'][] {
+  if (length < Math.max(TILE_GRANULE, MIN_GROUP * GROUPS_PER_WINNER * k)) return ['none'];
+  const isCut = length > chunkLimit(k);
+  if (k > MAX_CHUNK_FLOOR_K) return ['row', 'none'];
+  const chunk = Math.min(length, chunkLimit(k));
+  const repays = displacementCycles(k, chunk) > chunk * SCAN_CYCLES;
+  if (!repays) return ['none', 'chunk'];
+  return isCut && k >= MIN_ROW_FLOOR_K ? ['row', 'chunk', 'none'] : ['chunk', 'none'];
+}
+
+function chunkFloorOf(writer: ProgramWriter, { k, dtype }: Selection, lanes: number, threads: number): ChunkFloorSpec {
+  const groups = roundUp(GROUPS_PER_WINNER * k, GROUP_VECTORS * lanes);
+  const [type, pitch] = [REGISTER_TYPE[dtype], groups + TILE_GRANULE];
+  return {
+    keys: buffer(writer.allocate(threads * pitch * BYTES[type]), type, true),
+    groups: size(groups),
+    pitch: size(pitch),
+  };
+}
+
+function writeRowFloor(writer: ProgramWriter, selection: Selection): RowFloorSpec {
   const { rows, length, k, largest, dtype, source } = selection;
   const groups = GROUPS_PER_WINNER * k;
   const members = Math.floor(length / groups);
   const values = writer.allocate(rows * groups * BYTES[dtype]);
   const best = writer.allocate(rows * k * BYTES.i32);
-  // Groups take turns along the row, so that each has its share of a run of good elements.
+
   const formula: Formula = [
     { kind: 'load', dtype, input: source - 1, strides: [length, 1, groups], offset: 0 },
     { kind: 'reduce', dtype, op: largest ? 'max' : 'min', args: [0] },
@@ -71,7 +91,7 @@ function writeFloor(writer: ProgramWriter, selection: Selection): SelectSpec['fl
   writeSelection(
     writer,
     { ...selection, length: groups, source: values, output: best },
-    { ...DEFAULT_SHARING, floor: false },
+    { ...DEFAULT_SHARING, floor: 'none' },
   );
   return { values: buffer(values, ELEMENT_TYPE[dtype]), best: buffer(best, 'i32'), groups: size(groups), k: size(k) };
 }
@@ -109,25 +129,27 @@ function roundsOf(
 function writeSelection(writer: ProgramWriter, selection: Selection, schedule: TopKSchedule): void {
   const { target } = writer;
   const { rows, length, k, dtype, largest } = selection;
-  const floor = schedule.floor ? writeFloor(writer, selection) : undefined;
+  const rowFloor = schedule.floor === 'row' ? writeRowFloor(writer, selection) : undefined;
+  const lanes = target.vectorBytes / BYTES[REGISTER_TYPE[dtype]];
   const shape = [rows, length];
   const [, chunk] = growTile(shape, [1], chunkLimit(k) * Math.max(1, schedule.task), [1, TILE_GRANULE]);
   const kept = Math.min(k, chunk);
-  const heapCycles = STEP_CYCLES * kept * (2 + Math.log(chunk / kept)) * (2 + Math.log2(kept));
-  const tile = growTile(shape, [0], pointsPerTask(0.5 + heapCycles / chunk, schedule), [1, chunk]);
+  const heapCycles = displacementCycles(kept, Math.E * chunk);
+  const tile = growTile(shape, [0], pointsPerTask(SCAN_CYCLES + heapCycles / chunk, schedule), [1, chunk]);
   const parts = partsOf(shape, tile);
   const options = launchOptions('top_k_select', sizeOf(parts), schedule, target);
-  const pitch = roundUp(kept, TILE_GRANULE);
+  const pitch = kept + TILE_GRANULE;
   const rounds = roundsOf(writer, selection, parts[1], chunk);
   const spec: SelectSpec = {
     source: buffer(selection.source, ELEMENT_TYPE[dtype]),
     dtype,
     largest,
     axes: axisSpecs(shape, tile),
-    lanes: target.vectorBytes / BYTES[REGISTER_TYPE[dtype]],
-    heaps: { ...allocateEntries(writer, dtype, (options.threads ?? 1) * pitch), pitch: size(pitch) },
+    lanes,
+    heaps: { ...allocateEntries(writer, dtype, options.threads * pitch), pitch: size(pitch) },
     lists: rounds[0],
-    floor,
+    rowFloor,
+    chunkFloor: schedule.floor === 'chunk' ? chunkFloorOf(writer, selection, lanes, options.threads) : undefined,
   };
   writer.launches.push(launchOf(selectBest, spec, options));
   for (let round = 1; round < rounds.length; round++) {
@@ -148,11 +170,12 @@ function writeSelection(writer: ProgramWriter, selection: Selection, schedule: T
 
 export function topKRecipes(step: TopKStep, target: CpuTarget): Iterable<Recipe> {
   const selection = { ...step, dtype: step.inputs[0].dtype, source: 1, output: 0 };
+  const floors = floorsOf(selection);
   return recipesOf<TopKSchedule>(step, target, [
     {
       name: 'topK',
-      initial: { ...DEFAULT_SHARING, floor: prefersFloor(selection) },
-      choices: { floor: canFloor(selection) ? [true, false] : [], ...sharingChoices(step.rows * step.length, target) },
+      initial: { ...DEFAULT_SHARING, floor: floors[0] },
+      choices: { floor: floors, ...sharingChoices(step.rows * step.length, target) },
       write: (writer, schedule) => writeSelection(writer, selection, schedule),
     },
   ]);
