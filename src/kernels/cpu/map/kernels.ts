@@ -42,7 +42,9 @@ function fillRow(spec: Bound<RowsSpec>, row: Cursor, columns: Interval): void {
   sweep(columns, lanes, unroll, (column, vectors) => {
     const first = row.moved(axis, column);
     const cursors = range(vectors).map((copy) => first.moved(axis, copy * lanes));
-    const results = range(vectors).map((copy) => encode(cursors[copy].result(vector, undefined, known), dtype));
+    const results = column.builder.interleave(vectors, (copy) =>
+      encode(cursors[copy].result(vector, undefined, known), dtype),
+    );
     for (const [copy, cursor] of cursors.entries())
       cursor.write(output, vector, results[copy], streaming && vectors > 1);
   });

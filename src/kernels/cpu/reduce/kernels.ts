@@ -165,7 +165,7 @@ class RowPasses {
     const axis = inner[inner.length - 1];
     const step = this.#isAlong ? vector.lanes : 1;
     const copies = range(count).map((copy) => movedAll(rows, axis, copy * step));
-    const values = range(count).map((copy) => copies[copy].map((point) => this.#visit(point, position)));
+    const values = this.#builder.interleave(count, (copy) => copies[copy].map((point) => this.#visit(point, position)));
     if (!positions || !tracksPosition(reducer.op)) {
       return rows.map((_, row) =>
         mergeAll(
@@ -217,7 +217,7 @@ class RowPasses {
       sweep(this.#box[axis], step, unroll, (at, count) => {
         const first = [{ cursor: line.moved(axis, at), known }];
         const points = range(count).flatMap((copy) => movedAll(first, axis, copy * step));
-        const results = range(count).map((copy) => {
+        const results = this.#builder.interleave(count, (copy) => {
           this.#recall(points[copy], Infinity);
           return resultAt(this.#spec, points[copy]);
         });
