@@ -4,11 +4,12 @@
  *
  * Sums are padded to whole vectors, so no tile has a partial store, and the epilogue is generated once, not per register.
  */
+
 import { roundUp } from '../../../core/shape.ts';
 import type { Memory } from '../../../ir/kernel.ts';
 import type { Value } from '../../../ir/value.ts';
 import { type Bound, type BufferSlot, fixed, size, type ValueSlot } from '../../launch.ts';
-import { addressesAlong, copyBlock, type Matrix, matrixFrom, plainPanels } from './copy.ts';
+import { addressesAlong, copyBlock, type Matrix, matrixFrom, plainPanels, scratchMatrix } from './copy.ts';
 import { type Lookahead, multiplyTile, type Panel } from './microkernel.ts';
 import type { Arithmetic, SumType } from './product.ts';
 import { type Tiling, widthOf } from './tiles.ts';
@@ -130,13 +131,7 @@ export function multiplyBlock(work: BlockWork): void {
   }
   const { memory, pitch } = staging;
   const start = builder.builtin('thread').mul(staging.length);
-  const staged: Matrix = {
-    memory,
-    dtype: memory.element as SumType,
-    start,
-    rowStride: pitch,
-    columnStride: builder.index(1),
-  };
+  const staged = scratchMatrix(memory, start, pitch, 1);
   const group = STAGED_ROWS - (STAGED_ROWS % tiling.rows);
   builder.loop(0, rows, group, (from) => {
     const to = from.add(group).min(rows);

@@ -1,13 +1,14 @@
 /** The kernels of the cache-blocked product. `blocked.ts` explains the scheme and chooses the sizes. */
+
 import type { Builder } from '../../../ir/builder.ts';
 import type { Value } from '../../../ir/value.ts';
 import type { Bound, BufferSlot, ValueSlot } from '../../launch.ts';
 import { coordinatesOf } from '../cursor.ts';
 import { type BlockWork, multiplyBlock, type Private, type Staging } from './block.ts';
-import { copyBlock, type Matrix, matrixFrom, type Panels, plainPanels } from './copy.ts';
+import { copyBlock, matrixFrom, type Panels, plainPanels, scratchMatrix } from './copy.ts';
 import { type EpilogueSpec, Outlet } from './epilogue.ts';
 import type { Tile } from './microkernel.ts';
-import { matrixAt, type OperandSpec, type SumType } from './product.ts';
+import { matrixAt, type OperandSpec } from './product.ts';
 import { forEachItem, type Items } from './tasks.ts';
 import { type Tiling, widthOf } from './tiles.ts';
 
@@ -25,6 +26,7 @@ export interface BlockedSpec {
     readonly to: ValueSlot;
     readonly items: Items;
   };
+  readonly guard?: BufferSlot;
   readonly tiling: Tiling;
   /** [...batch, blocks down, blocks across] */
   readonly grid: readonly ValueSlot[];
@@ -50,9 +52,7 @@ function panelsOf(memory: Panels['memory'], start: Value, depth: Value, tile: Ti
 }
 
 function panelReader({ memory, start, rowStride, panelStride }: Panels): BlockWork['panelAt'] {
-  const dtype = memory.element as SumType;
-  const columnStride = start.like(1);
-  return (column) => ({ memory, dtype, start: start.add(column.mul(panelStride)), rowStride, columnStride });
+  return (column) => scratchMatrix(memory, start.add(column.mul(panelStride)), rowStride, 1);
 }
 
 /** Makes the part of B at `corner` ready to read. */
@@ -92,10 +92,9 @@ export function blockedProduct(builder: Builder, spec: Bound<BlockedSpec>): void
       const depth = pass.to.sub(from).min(block.k);
       const writeStrip = (row: Value, height: Value, start: Value): void =>
         builder.branch(from.add(depth).eq(whole.k), () =>
-          builder.loop(0, height, 1, (below) => {
-            const first = start.add(below.mul(sums.pitch));
-            outlet.moved(rowAxis, row.add(below)).writeRun(columnAxis, columns, sums.memory, first);
-          }),
+          outlet
+            .moved(rowAxis, row)
+            .writeRows(rowAxis, scratchMatrix(sums.memory, start, sums.pitch, 1), height, columns),
         );
       multiplyBlock({
         tiling,
@@ -113,13 +112,8 @@ export function blockedProduct(builder: Builder, spec: Bound<BlockedSpec>): void
 
     if (!turned) return;
     builder.branch(pass.to.eq(whole.k), () => {
-      const start = thread.mul(turned.length);
-      const dtype = sums.memory.element as SumType;
-      const source: Matrix = { ...sums, dtype, rowStride: builder.index(1), columnStride: sums.pitch };
-      copyBlock(source, plainPanels(turned.memory, start, turned.pitch, tiling.lanes), columns, rows);
-      builder.loop(0, columns, 1, (column) => {
-        outlet.moved(columnAxis, column).writeRun(rowAxis, rows, turned.memory, start.add(column.mul(turned.pitch)));
-      });
+      const room = plainPanels(turned.memory, thread.mul(turned.length), turned.pitch, tiling.lanes);
+      outlet.writeTurned(rowAxis, scratchMatrix(sums.memory, sums.start, sums.pitch, 1), rows, columns, room);
     });
   });
 }

@@ -6,6 +6,7 @@
  * Tasks have to be short, and blocks large to repay their packing. So a deep product takes several launches, each over a
  * part of the depth, and the sums of a wave of blocks wait in scratch between them.
  */
+
 import { ceilDivide, roundUp, sizeOf } from '../../../core/shape.ts';
 import { type BufferSlot, buffer, launchOf, size } from '../../launch.ts';
 import type { Launch } from '../../program.ts';
@@ -13,8 +14,17 @@ import type { CpuTarget } from '../../target.ts';
 import { pitchFor, privateScratch, stagingFor } from './block.ts';
 import { type BlockedSpec, blockedProduct, type PrepackSpec, prepack, type SourceSpec } from './blocked-kernel.ts';
 import { epilogueCost, epilogueSpec } from './epilogue.ts';
+import { guarded } from './guard.ts';
 import type { Tile } from './microkernel.ts';
-import { arithmeticOf, columnStride, isStoredAsSummed, operandSpec, type Product, rowStride } from './product.ts';
+import {
+  arithmeticOf,
+  columnStride,
+  isStoredAsSummed,
+  isTurned,
+  operandSpec,
+  type Product,
+  rowStride,
+} from './product.ts';
 import { chooseBlock, evenPart, MAX_TASK_CYCLES, SCRATCH_BYTES, shareItems, threadsFor } from './tasks.ts';
 import { MAX_STRIDED_ROWS, multiplyCycles, stepCycles, tilingOf, widthOf } from './tiles.ts';
 import type { Workspace } from './workspace.ts';
@@ -28,6 +38,8 @@ export interface Blocking {
   readonly source: SourceSpec['kind'];
   /** Whether to copy A even if it could be read where it lies. */
   readonly stagesA: boolean;
+  /** With it, the launches do nothing unless this flag is raised. */
+  readonly guard?: BufferSlot;
 }
 
 /** Cycles per 32 bytes: to fetch from beyond the core's own caches, to copy, and to copy with a transposition. */
@@ -47,10 +59,6 @@ export function mustStageA({ a, dtype, k }: Product, tile: Tile): boolean {
   return (
     !isStoredAsSummed(dtype) || tile.rows > MAX_STRIDED_ROWS || (columnStride(a) !== 1 && k > 1 && rowStride(a) === 1)
   );
-}
-
-function isTurned({ output, n }: Product): boolean {
-  return columnStride(output) !== 1 && n > 1;
 }
 
 /** Estimates one block, over the whole depth. */
@@ -156,6 +164,7 @@ export function blockedLaunches(
   const spec: BlockedSpec = {
     pass: { firstBlock: size(0), from: size(0), to: size(k), items },
     tiling: hasPartialVector && tiling.edgeVectors === 0 ? { ...tiling, edgeVectors: tile.vectors } : tiling,
+    guard: blocking.guard,
     grid: grid.map(size),
     whole: { m: size(m), n: size(n), k: size(k) },
     block: { m: size(block.rows), n: size(block.columns), k: size(depth) },
@@ -175,7 +184,12 @@ export function blockedLaunches(
   };
 
   // A huge product has thousands of passes. They differ only in `pass`, which makes the kernel's first arguments.
-  const template = launchOf(blockedProduct, spec, { name: 'blocked_product', dialect: target, groups: [], threads });
+  const template = launchOf<BlockedSpec>(guarded(blockedProduct), spec, {
+    name: 'blocked_product',
+    dialect: target,
+    groups: [],
+    threads,
+  });
   const launches: Launch[] = [];
   for (let first = 0; first < blocks; first += wave) {
     const count = Math.min(wave, blocks - first);

@@ -32,6 +32,18 @@ export function plainPanels(memory: Memory, start: Value, rowStride: Value, lane
   return { memory, start, rowStride, panelStride: start.like(1), vectors: 1, lanes };
 }
 
+/** A matrix in scratch or a form, which holds elements as they are summed. */
+export function scratchMatrix(memory: Memory, start: Value, rowStride: ValueLike, columnStride: ValueLike): Matrix {
+  const { builder } = start;
+  return {
+    memory,
+    dtype: memory.element as DType,
+    start,
+    rowStride: builder.index(rowStride),
+    columnStride: builder.index(columnStride),
+  };
+}
+
 export function matrixFrom(matrix: Matrix, row: ValueLike, column: ValueLike = 0): Matrix {
   const start = matrix.start.add(matrix.rowStride.mul(row)).add(matrix.columnStride.mul(column));
   return { ...matrix, start };

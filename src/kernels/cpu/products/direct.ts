@@ -5,6 +5,7 @@
  * neighbouring outputs read neighbouring elements, and a tap is a constant distance. So B is never built: the microkernel
  * walks the planes as one long row, from a table of distances. The outputs that fall on the halo are thrown away.
  */
+
 import { ceilDivide, sizeOf } from '../../../core/shape.ts';
 import type { ConvStep } from '../../../graph/step.ts';
 import type { Builder } from '../../../ir/builder.ts';
@@ -14,7 +15,7 @@ import type { Launch } from '../../program.ts';
 import type { CpuTarget } from '../../target.ts';
 import { coordinatesOf } from '../cursor.ts';
 import { multiplyBlock, type Private, pitchFor, privateScratch, type Staging, stagingFor } from './block.ts';
-import { copyRows, type Matrix, plainPanels } from './copy.ts';
+import { copyRows, type Matrix, plainPanels, scratchMatrix } from './copy.ts';
 import { type DirectPlan, type DirectSchedule, planDirect } from './direct-plan.ts';
 import { type EpilogueSpec, epilogueSpec, Outlet } from './epilogue.ts';
 import { guarded } from './guard.ts';
@@ -155,14 +156,7 @@ function directConvolution(builder: Builder, spec: Bound<DirectSpec>): void {
         staging: spec.staging,
         sums,
         continues: channel.gt(0),
-        panelAt: (column) => ({
-          ...planes,
-          dtype,
-          start: start.add(column),
-          rowStride: one,
-          columnStride: one,
-          rowOffsets,
-        }),
+        panelAt: (column) => ({ ...scratchMatrix(planes.memory, start.add(column), 0, 1), rowOffsets }),
         afterStrip: (row, height, first) =>
           builder.branch(channel.add(chunk).eq(channels), () =>
             builder.loop(0, height, 1, (below) => writeFilter(row.add(below), first.add(below.mul(sums.pitch)))),

@@ -1,4 +1,5 @@
 /** Turns finished sums into outputs, through the step's fused formula. */
+
 import type { Formula } from '../../../graph/step.ts';
 import type { Memory } from '../../../ir/kernel.ts';
 import type { Value } from '../../../ir/value.ts';
@@ -15,7 +16,7 @@ import {
 import type { CpuTarget } from '../../target.ts';
 import { type Address, advance, storeAlong } from '../access.ts';
 import { Cursor, type Known, lanesFor, type Vector } from '../cursor.ts';
-import { at, forEachVector } from './copy.ts';
+import { at, copyBlock, forEachVector, type Matrix, matrixFrom, type Panels } from './copy.ts';
 import { addressOf, type Destination } from './product.ts';
 
 export interface EpilogueSpec {
@@ -84,5 +85,20 @@ export class Outlet {
   /** As `writeEach`, from contiguous sums in scratch that can be read up to a whole vector. */
   writeRun(axis: number, length: Value, memory: Memory, start: Value): void {
     this.writeEach(axis, length, (first, lanes) => length.builder.load(memory, start.add(first), { lanes }));
+  }
+
+  /** Writes a block of sums with contiguous rows. Its columns run along the axis after `rowAxis`. */
+  writeRows(rowAxis: number, sums: Matrix, rows: Value, columns: Value): void {
+    rows.builder.loop(0, rows, 1, (row) => {
+      this.moved(rowAxis, row).writeRun(rowAxis + 1, columns, sums.memory, matrixFrom(sums, row).start);
+    });
+  }
+
+  /** As `writeRows`, for an output that is contiguous down the columns. The sums are transposed into `room`. */
+  writeTurned(rowAxis: number, sums: Matrix, rows: Value, columns: Value, room: Panels): void {
+    copyBlock({ ...sums, rowStride: sums.columnStride, columnStride: sums.rowStride }, room, columns, rows);
+    rows.builder.loop(0, columns, 1, (column) => {
+      this.moved(rowAxis + 1, column).writeRun(rowAxis, rows, room.memory, room.start.add(column.mul(room.rowStride)));
+    });
   }
 }

@@ -1,4 +1,5 @@
 /** The ways to run a matrix product, ranked by estimates that leave out the thread count. */
+
 import { BYTES } from '../../../core/dtype.ts';
 import { ceilDivide, roundUp, sizeOf } from '../../../core/shape.ts';
 import type { Candidate, Launch } from '../../program.ts';
@@ -6,9 +7,11 @@ import type { CpuTarget } from '../../target.ts';
 import { type Blocking, blockCycles, blockedLaunches, mustStageA } from './blocked.ts';
 import { dotCycles, dotRows, dotsLaunch, MAX_DOT_COLUMNS } from './dots.ts';
 import { epilogueCost } from './epilogue.ts';
+import { withFallback } from './guard.ts';
 import type { Tile } from './microkernel.ts';
 import { arithmeticOf, columnStride, isStoredAsSummed, type Product, rowStride, transposed } from './product.ts';
 import { MAX_INLINE_COST, smallCycles, smallLaunch, smallTiles } from './small.ts';
+import { entriesOf, sparseCycles, sparseLaunch, sparseWidths } from './sparse.ts';
 import { splitLaunches } from './split.ts';
 import { SCRATCH_BYTES } from './tasks.ts';
 import { tileName, tilesFor, widthOf } from './tiles.ts';
@@ -95,18 +98,18 @@ function blockedWay(product: Product, blocking: Blocking, bias: number, target: 
   };
 }
 
+function usualBlocking(product: Product, tile: Tile, target: CpuTarget): Blocking {
+  const depth = CHUNK_BYTES / arithmeticOf(product.dtype, target).bytes;
+  return { tile, depth, cacheShare: CACHE_SHARE, source: 'packed', stagesA: mustStageA(product, tile) };
+}
+
 function blockedWays(product: Product, target: CpuTarget, varied: boolean): Way[] {
   const { dtype, m, n, k, b } = product;
   const arithmetic = arithmeticOf(dtype, target);
   const waysOf = (tile: Tile, rank: number): Way[] => {
-    const usual = {
-      tile,
-      depth: CHUNK_BYTES / arithmetic.bytes,
-      cacheShare: CACHE_SHARE,
-      stagesA: mustStageA(product, tile),
-    };
+    const usual = usualBlocking(product, tile, target);
     const bias = 1 + rank * TILE_BIAS;
-    const bases: [Blocking, number][] = [[{ ...usual, source: 'packed' }, bias]];
+    const bases: [Blocking, number][] = [[usual, bias]];
     const isShared = b.strides.slice(0, -2).every((stride) => stride === 0);
     if (b.reused && isShared && n >= widthOf(tile) / 2)
       bases.push([{ ...usual, source: 'prepacked' }, bias + FORM_GAIN]);
@@ -127,6 +130,26 @@ function blockedWays(product: Product, target: CpuTarget, varied: boolean): Way[
     );
   };
   return tilesFor(m, arithmetic, target).flatMap(waysOf);
+}
+
+function sparseWays(product: Product, target: CpuTarget): Way[] {
+  const entries = entriesOf(product);
+  if (entries === undefined) return [];
+  const [tile] = tilesFor(product.m, arithmeticOf(product.dtype, target), target);
+  const dense = usualBlocking(product, tile, target);
+  return sparseWidths(product, target).map((vectors) => ({
+    family: 'matmul.sparse',
+    schedule: { vectors },
+    cycles: sparseCycles(product, entries, vectors, target),
+    breadth: Infinity,
+    launches: (part, workspace) =>
+      withFallback(
+        (flag) => [sparseLaunch(part, vectors, flag, workspace, target)],
+        (guard) => (part.dtype === 'i32' ? [] : blockedLaunches(part, { ...dense, guard }, workspace, target)),
+        workspace,
+        target,
+      ),
+  }));
 }
 
 function bothOrientations(product: Product, list: (oriented: Product) => Way[]): Way[] {
@@ -172,11 +195,18 @@ function methodOf(product: Product, way: Way, breadth: number, target: CpuTarget
 const HOPELESS = 3;
 
 export function* matmulMethods(product: Product, target: CpuTarget): Generator<Method> {
-  const usual = (oriented: Product): Way[] => [...dotWays(oriented, target), ...blockedWays(oriented, target, false)];
+  const usual = (oriented: Product): Way[] => [
+    ...dotWays(oriented, target),
+    ...sparseWays(oriented, target),
+    ...blockedWays(oriented, target, false),
+  ];
   const ways = ranked([...smallWays(product, target), ...bothOrientations(product, usual)]);
   const [best] = ways;
+  // How sparse A is shows only roughly in an estimate, so the dense ways stay in the race.
+  const dense = ways.find(({ family }) => family !== 'matmul.sparse') ?? best;
   function* promising(list: Way[], factor: number): Generator<Method> {
-    for (const way of list) if (way.cycles <= best.cycles * factor) yield methodOf(product, way, SPLIT_BREADTH, target);
+    for (const way of list)
+      if (way.cycles <= dense.cycles * factor) yield methodOf(product, way, SPLIT_BREADTH, target);
   }
   yield* promising(ways, HOPELESS);
   const seen = new Set([partsFor(product, best, SPLIT_BREADTH)]);

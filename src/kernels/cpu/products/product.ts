@@ -74,6 +74,11 @@ export function columnStride({ strides }: Layout): number {
   return strides[strides.length - 1];
 }
 
+/** Whether the output is contiguous down the columns, so that sums have to be transposed on their way to it. */
+export function isTurned({ output, n }: Product): boolean {
+  return columnStride(output) !== 1 && n > 1;
+}
+
 /** The same destination over other axes. */
 export function restride(output: Destination, change: (strides: readonly number[]) => number[]): Destination {
   const epilogue = output.epilogue.map((term) =>

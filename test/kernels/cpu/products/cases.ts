@@ -122,7 +122,11 @@ export function matmulCase(m: number, n: number, k: number, options: MatmulOptio
   if (sparse !== undefined) {
     Object.assign(base.inputs[sparse], { nonZeros: Array.from(values[sparse]).filter((value) => value !== 0).length });
   }
-  return { step: { ...base, kind: 'matmul', batch, m, n, k, a: a.view, b: b.view }, inputs, check: checker(sums, scales) };
+  return {
+    step: { ...base, kind: 'matmul', batch, m, n, k, a: a.view, b: b.view },
+    inputs,
+    check: checker(sums, scales),
+  };
 }
 
 export interface ConvOptions extends Common {
@@ -133,15 +137,26 @@ export interface ConvOptions extends Common {
   readonly groups?: number;
 }
 
-export function convCase(imageShape: number[], filters: number, size: [number, number], options: ConvOptions = {}): Case {
+export function convCase(
+  imageShape: number[],
+  filters: number,
+  size: [number, number],
+  options: ConvOptions = {},
+): Case {
   const { stride = [1, 1], dilation = [1, 1], padding = [0, 0, 0, 0], groups = 1 } = options;
   const [images, allChannels, height, width] = imageShape;
   const channels = allChannels / groups;
   const [rows, columns] = [height, width].map(
-    (length, axis) => Math.floor((length + padding[axis] + padding[axis + 2] - (size[axis] - 1) * dilation[axis] - 1) / stride[axis]) + 1,
+    (length, axis) =>
+      Math.floor((length + padding[axis] + padding[axis + 2] - (size[axis] - 1) * dilation[axis] - 1) / stride[axis]) +
+      1,
   );
   const outputShape = [images, filters, rows, columns];
-  const { base, inputs, values, checker } = operands([sizeOf(imageShape), filters * channels * sizeOf(size)], outputShape, options);
+  const { base, inputs, values, checker } = operands(
+    [sizeOf(imageShape), filters * channels * sizeOf(size)],
+    outputShape,
+    options,
+  );
   const [sums, scales]: number[][] = [[], []];
   for (let plane = 0; plane < images * filters; plane++) {
     const filter = plane % filters;
@@ -154,7 +169,8 @@ export function convCase(imageShape: number[], filters: number, size: [number, n
           for (let across = 0; across < size[1]; across++) {
             const y = Math.floor(at / columns) * stride[0] + down * dilation[0] - padding[0];
             const x = (at % columns) * stride[1] + across * dilation[1] - padding[1];
-            const pixel = y >= 0 && y < height && x >= 0 && x < width ? values[0][(channel * height + y) * width + x] : 0;
+            const pixel =
+              y >= 0 && y < height && x >= 0 && x < width ? values[0][(channel * height + y) * width + x] : 0;
             const term = pixel * values[1][tap++];
             sum += term;
             scale += Math.abs(term);

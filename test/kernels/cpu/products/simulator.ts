@@ -61,7 +61,9 @@ function statement(instruction: Instruction): string {
   const live = ({ count }: { count?: Operand }, lane: number) => (count ? `${lane}<${name(count)}` : 'true');
   switch (instruction.kind) {
     case 'compute': {
-      const rounding = { f32: 'Math.fround', i32: '~~', index: 'Math.trunc', f64: '', bool: '+' }[instruction.result.type];
+      const rounding = { f32: 'Math.fround', i32: '~~', index: 'Math.trunc', f64: '', bool: '+' }[
+        instruction.result.type
+      ];
       return define(instruction.result, (lane) => `${rounding}(${expression(instruction, lane)})`);
     }
     case 'argument':
@@ -71,13 +73,27 @@ function statement(instruction: Instruction): string {
     case 'declare':
       return define(instruction.result, (lane) => name(instruction.value, lane));
     case 'assign':
-      return eachLane(instruction.value, (lane) => `${name(instruction.variable, lane)}=${name(instruction.value, lane)};`);
+      return eachLane(
+        instruction.value,
+        (lane) => `${name(instruction.variable, lane)}=${name(instruction.value, lane)};`,
+      );
     case 'load':
-      return define(instruction.result, (lane) => `${live(instruction, lane)}?${element(instruction, instruction.splat ? 0 : lane)}:0`);
+      return define(
+        instruction.result,
+        (lane) => `${live(instruction, lane)}?${element(instruction, instruction.splat ? 0 : lane)}:0`,
+      );
     case 'store':
-      return eachLane(instruction.value, (lane) => `if(${live(instruction, lane)})${element(instruction, lane)}=${name(instruction.value, lane)};`);
+      return eachLane(
+        instruction.value,
+        (lane) => `if(${live(instruction, lane)})${element(instruction, lane)}=${name(instruction.value, lane)};`,
+      );
     case 'loop': {
-      const [counter, start, end, step] = [instruction.counter, instruction.start, instruction.end, instruction.step].map((operand) => name(operand));
+      const [counter, start, end, step] = [
+        instruction.counter,
+        instruction.start,
+        instruction.end,
+        instruction.step,
+      ].map((operand) => name(operand));
       return `for(let ${counter}=${start};${counter}<${end};${counter}+=${step})${block(instruction.body)}`;
     }
     case 'branch':
@@ -103,7 +119,8 @@ export function simulate(program: Program, outputBytes: number, inputs: ArrayBuf
     const kernel = launch.build();
     const run = compile(kernel);
     const memories = kernel.buffers.map(({ element }, slot) => new VIEWS[element](buffers[launch.buffers[slot]]));
-    for (let task = launch.groups[0] - 1; task >= 0; task--) run(memories, launch.arguments, task, task % (launch.threads ?? 1));
+    for (let task = launch.groups[0] - 1; task >= 0; task--)
+      run(memories, launch.arguments, task, task % (launch.threads ?? 1));
   }
   return buffers[0];
 }

@@ -1,0 +1,210 @@
+/**
+ * 3×3 convolution by Winograd's method: a patch of 4×4 outputs takes 36 multiplications per channel and filter, not 144.
+ *
+ * A task takes a run of patches through all three stages in its own cache: transform the data, multiply at each point of
+ * the transform, and transform back. Lanes run along channels and filters, so small images fill vectors as well as large.
+ *
+ * The transforms mix a patch's inputs, so one NaN or infinity, or an overflow inside them, would spoil outputs that it
+ * should not reach. It always shows in some output, and then the direct method does the step again.
+ */
+import { ceilDivide, roundUp, sizeOf } from '../../../core/shape.ts';
+import type { ConvStep } from '../../../graph/step.ts';
+import { type BufferSlot, buffer, inputBuffer, launchOf, size } from '../../launch.ts';
+import type { Launch } from '../../program.ts';
+import type { CpuTarget } from '../../target.ts';
+import { pitchFor, privateScratch } from './block.ts';
+import { epilogueCost, epilogueSpec } from './epilogue.ts';
+import type { Tile } from './microkernel.ts';
+import { arithmeticOf, destinationOf } from './product.ts';
+import { chooseBlock, MAX_TASK_CYCLES, SCRATCH_BYTES, threadsFor } from './tasks.ts';
+import { multiplyCycles, stepCycles, tilingOf, widthOf } from './tiles.ts';
+import { TAPS, transformFilters, type WeightsSpec, type WinogradSpec, winogradConvolution } from './winograd-kernel.ts';
+import type { PatchSize } from './winograd-transforms.ts';
+import { Workspace } from './workspace.ts';
+
+export interface WinogradSchedule {
+  readonly patch: PatchSize;
+  readonly tile: Tile;
+  /** The most patches in a block. More reuse the weights better, and fewer keep the data in cache. */
+  readonly patches: number;
+  /** Panels of filters that are multiplied together, and so share each read of the data. */
+  readonly panels: number;
+}
+
+/** With fewer channels, the transforms' rounding could pass the bound of a plain dot product of that depth. */
+const MIN_CHANNELS = 16;
+/** Keeps a block's data within a few megabytes, and its sums short. */
+const MAX_CHANNELS = 2048;
+const BLOCK_CHANNELS = 32;
+/** Cycles to transform one vector at one point, with its share of turning and writing. */
+const DATA_CYCLES = 9;
+const RESULT_CYCLES = 8;
+const FILTER_CYCLES = 8;
+/** Cycles to fetch 32 bytes of weights, which no block finds in its core's cache. */
+const FETCH_CYCLES = 3;
+
+function pointsOf(patch: PatchSize): number {
+  return (patch + TAPS - 1) ** 2;
+}
+
+function weightsLength({ imageShape, outputShape }: ConvStep, { patch, tile }: WinogradSchedule): number {
+  return pointsOf(patch) * imageShape[1] * roundUp(outputShape[1], widthOf(tile));
+}
+
+export function suitsWinograd(step: ConvStep, schedule: WinogradSchedule, target: CpuTarget): boolean {
+  const { size: taps, stride, dilation } = step.window;
+  const { dtype, reused } = step.inputs[step.filter];
+  const channels = step.imageShape[1];
+  const isPlain = [0, 1].every((axis) => taps[axis] === TAPS && stride[axis] === 1 && dilation[axis] === 1);
+  const hasRoom = reused || weightsLength(step, schedule) * arithmeticOf(dtype, target).bytes <= SCRATCH_BYTES / 2;
+  return isPlain && hasRoom && step.groups === 1 && channels >= MIN_CHANNELS && channels <= MAX_CHANNELS;
+}
+
+function patchGrid({ outputShape }: ConvStep, patch: PatchSize): number[] {
+  return [outputShape[0], ceilDivide(outputShape[2], patch), ceilDivide(outputShape[3], patch)];
+}
+
+function blockCycles(
+  step: ConvStep,
+  schedule: WinogradSchedule,
+  target: CpuTarget,
+  patches: number,
+  filters: number,
+): number {
+  const { tile, patch } = schedule;
+  const arithmetic = arithmeticOf(step.inputs[step.image].dtype, target);
+  const channels = step.imageShape[1];
+  const padded = roundUp(filters, widthOf(tile));
+  const perStep =
+    stepCycles(tile, patches, padded, multiplyCycles(arithmetic, target)) +
+    (padded * arithmetic.bytes * FETCH_CYCLES) / 32;
+  const transforms = channels * DATA_CYCLES + filters * (RESULT_CYCLES + epilogueCost(step.epilogue) / 4);
+  return pointsOf(patch) * (channels * perStep + (patches * transforms) / tile.lanes);
+}
+
+/** Of the whole step, on one thread. */
+export function winogradCycles(step: ConvStep, schedule: WinogradSchedule, target: CpuTarget): number {
+  const patches = sizeOf(patchGrid(step, schedule.patch));
+  const perBlock = Math.min(patches, schedule.patches);
+  const making = step.inputs[step.filter].reused
+    ? 0
+    : (weightsLength(step, schedule) * FILTER_CYCLES) / schedule.tile.lanes;
+  return (patches / perBlock) * blockCycles(step, schedule, target, perBlock, step.outputShape[1]) + making;
+}
+
+function filterLaunch(
+  step: ConvStep,
+  { patch, tile }: WinogradSchedule,
+  [weights, filter]: readonly BufferSlot[],
+  workspace: Workspace,
+  target: CpuTarget,
+): Launch {
+  const { dtype } = step.inputs[step.filter];
+  const [channels, filters] = [step.imageShape[1], step.outputShape[1]];
+  const grid = [ceilDivide(filters, widthOf(tile)), ceilDivide(channels, BLOCK_CHANNELS)];
+  const threads = threadsFor((pointsOf(patch) * channels * filters * FILTER_CYCLES) / tile.lanes, target);
+  const spec: WeightsSpec = {
+    patch,
+    tile: { ...tile, rows: 1 },
+    grid: grid.map(size),
+    filters: size(filters),
+    channels: size(channels),
+    blockChannels: BLOCK_CHANNELS,
+    dtype,
+    filter,
+    weights,
+    turned: privateScratch(
+      workspace,
+      arithmeticOf(dtype, target).type,
+      BLOCK_CHANNELS * TAPS ** 2 * widthOf(tile),
+      threads,
+    ),
+  };
+  return launchOf(transformFilters, spec, {
+    name: 'winograd_filters',
+    dialect: target,
+    groups: [sizeOf(grid)],
+    threads,
+  });
+}
+
+/** The transformed filters: a form if they are reused, and otherwise scratch and the launch that fills it. */
+function weightsFor(
+  step: ConvStep,
+  schedule: WinogradSchedule,
+  workspace: Workspace,
+  target: CpuTarget,
+): [BufferSlot, Launch[]] {
+  const { dtype, reused } = step.inputs[step.filter];
+  const { type, bytes } = arithmeticOf(dtype, target);
+  const length = weightsLength(step, schedule);
+  if (!reused) {
+    const weights = workspace.scratch(type, length);
+    return [weights, [filterLaunch(step, schedule, [weights, inputBuffer(step.filter, dtype)], workspace, target)]];
+  }
+  const own = new Workspace(1);
+  const maker = own.program([
+    filterLaunch(step, schedule, [buffer(0, type, true), inputBuffer(0, dtype)], own, target),
+  ]);
+  const key = `winograd ${schedule.patch} ${widthOf(schedule.tile)} ${dtype} ${step.outputShape[1]}x${step.imageShape[1]}`;
+  return [workspace.form(type, { input: step.filter, key, bytes: length * bytes, maker }), []];
+}
+
+/** They raise `flag` if an output is not finite. */
+export function winogradLaunches(
+  step: ConvStep,
+  schedule: WinogradSchedule,
+  flag: BufferSlot,
+  workspace: Workspace,
+  target: CpuTarget,
+): Launch[] {
+  const { patch, tile } = schedule;
+  const { imageShape, outputShape } = step;
+  const { dtype } = step.inputs[step.image];
+  const { type, bytes, lanes } = arithmeticOf(dtype, target);
+  const [channels, filters] = [imageShape[1], outputShape[1]];
+  const [images, down, across] = patchGrid(step, patch);
+  const patches = images * down * across;
+  const cycles = winogradCycles(step, schedule, target);
+  const block = chooseBlock({
+    copies: 1,
+    rows: { length: patches, unit: tile.rows, most: roundUp(schedule.patches, tile.rows) },
+    columns: { length: filters, unit: widthOf(tile), most: Infinity },
+    threads: threadsFor(cycles, target),
+    mostCycles: MAX_TASK_CYCLES,
+    cycles: (rows, columns) => blockCycles(step, schedule, target, rows, columns),
+  });
+  const grid = [ceilDivide(patches, block.rows), ceilDivide(filters, block.columns)];
+
+  const perGroup = schedule.panels * widthOf(tile);
+  const [dataPitch, productPitch] = [pitchFor(channels), pitchFor(perGroup)];
+  const bandPitch = pitchFor((Math.min(block.rows, across) * patch + TAPS - 1 + lanes) * lanes);
+  const bandLength = (patch + TAPS - 1) * bandPitch;
+  const productsStart = 2 * bandLength + block.rows * pointsOf(patch) * dataPitch;
+  const length = productsStart + block.rows * pointsOf(patch) * productPitch;
+  const threads = threadsFor(cycles, target, length * bytes);
+  const [weights, making] = weightsFor(step, schedule, workspace, target);
+  const spec: WinogradSpec = {
+    patch,
+    tiling: tilingOf(tile, patches, widthOf(tile)),
+    grid: grid.map(size),
+    patches: { all: size(patches), perBlock: size(block.rows), down: size(down), across: size(across) },
+    filters: { all: size(filters), perBlock: size(block.columns), perGroup },
+    channels: size(channels),
+    dtype,
+    image: inputBuffer(step.image, dtype),
+    input: imageShape.slice(2).map(size),
+    padding: step.window.padding.map(size),
+    output: outputShape.slice(2).map(size),
+    weights,
+    scratch: privateScratch(workspace, type, length, threads),
+    bandLength: size(bandLength),
+    bandPitch: size(bandPitch),
+    data: { start: size(2 * bandLength), pitch: dataPitch },
+    products: { start: size(productsStart), pitch: productPitch },
+    flag,
+    epilogue: epilogueSpec(destinationOf(step, outputShape, step.epilogue), target),
+  };
+  const options = { name: 'winograd_convolution', dialect: target, groups: [sizeOf(grid)], threads };
+  return [...making, launchOf(winogradConvolution, spec, options)];
+}
