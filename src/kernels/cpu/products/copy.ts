@@ -5,7 +5,7 @@ import type { Memory } from '../../../ir/kernel.ts';
 import type { Value, ValueLike } from '../../../ir/value.ts';
 import { decode } from '../../../ops/storage.ts';
 import { type Address, advance, loadAlong, range } from '../access.ts';
-import { transpose } from './shuffles.ts';
+import { transpose } from '../shuffles.ts';
 
 export interface Matrix {
   readonly memory: Memory;

@@ -17,7 +17,7 @@ import { copyBlock, type Matrix, matrixFrom, plainPanels } from './copy.ts';
 import { type EpilogueSpec, epilogueSpec, Outlet } from './epilogue.ts';
 import { multiplyAdd } from './microkernel.ts';
 import { arithmeticOf, matrixAt, type OperandSpec, operandSpec, type Product, rowStride } from './product.ts';
-import { sumLanes } from './shuffles.ts';
+
 import { evenPart, forEachItem, type Items, MAX_TASK_CYCLES, shareItems, threadsFor } from './tasks.ts';
 import type { Workspace } from './workspace.ts';
 
@@ -73,6 +73,21 @@ function dotTile(tile: DotsSpec['tile'], a: Matrix, rowStarts: readonly Value[],
   return sums.map((column) =>
     column.map((chain) => chain.reduce<Value>((total, sum, at) => (at ? total.add(sum) : sum), zero)),
   );
+}
+
+/** Sums the lanes of each vector. Lane i of the results, laid end to end, is the sum of vector i. */
+function sumLanes(vectors: readonly Value[]): Value[] {
+  const { lanes } = vectors[0];
+  let sums = [...vectors];
+  // Each round merges pairs of vectors: lanes with the round's bit clear go to the first, and the others to the second.
+  for (let bit = 1; bit < lanes; bit *= 2) {
+    const picks = (flip: number): number[] => range(lanes).map((lane) => (lane & bit ? lanes : 0) + (lane ^ flip));
+    sums = range(ceilDivide(sums.length, 2)).map((pair) => {
+      const [x, y = x] = sums.slice(2 * pair);
+      return x.shuffle(y, picks(0)).add(x.shuffle(y, picks(bit)));
+    });
+  }
+  return sums;
 }
 
 function dotProducts(builder: Builder, spec: Bound<DotsSpec>): void {

@@ -41,7 +41,7 @@ export function forEachItem(builder: Builder, items: Bound<Items>, task: Value, 
 /** The size of the fewest equal parts of `length`, none over `most`, in whole units. */
 export function evenPart(length: number, most: number, unit = 1): number {
   const units = ceilDivide(length, unit);
-  return ceilDivide(units, ceilDivide(units, Math.max(1, Math.floor(most / unit)))) * unit;
+  return ceilDivide(units, ceilDivide(units, Math.max(1, Math.min(units, Math.floor(most / unit))))) * unit;
 }
 
 export interface BlockAxis {

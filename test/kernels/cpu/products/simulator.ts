@@ -7,10 +7,11 @@ const BINARY = { add: '+', sub: '-', mul: '*', div: '/', rem: '%', and: '&', or:
 const COMPARE = { eq: '===', ne: '!==', lt: '<', le: '<=', gt: '>', ge: '>=' };
 const OPERATORS = { ...BINARY, ...COMPARE, shiftRight: '>>', shiftRightUnsigned: '>>>' };
 
-const bits = new DataView(new ArrayBuffer(4));
+const float = new Float32Array(1);
+const word = new Int32Array(float.buffer);
 const helpers = {
-  toBits: (x) => (bits.setFloat32(0, x), bits.getInt32(0)),
-  fromBits: (x) => (bits.setInt32(0, x), bits.getFloat32(0)),
+  toBits: (x) => float.fill(x) && word[0],
+  fromBits: (x) => word.fill(x) && float[0],
   inside(memory, index) {
     if (!(index >= 0 && index < memory.length)) throw new RangeError(`element ${index} of ${memory.length}`);
     return index;
