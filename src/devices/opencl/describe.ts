@@ -1,5 +1,6 @@
 /** Reads a device's limits and features from its driver. */
 import type { GpuTarget } from '../../kernels/target.ts';
+import { chipNamed } from '../chip.ts';
 import type { DeviceInfo } from '../device.ts';
 import { textOf } from '../library.ts';
 import type { Loader } from './loader.ts';
@@ -87,7 +88,7 @@ export function describe(loader: Loader, handle: number, id: string): Descriptio
     kind: 'opencl',
     name,
     driver: `${text('version')}, driver ${text('driverVersion')}, ${target.computeUnits} units`,
-    chip: software ? 'host' : name,
+    chip: software ? 'host' : chipNamed(name),
     pciBusId: software ? undefined : pciAddressOf(bytes('pciBusInfo')),
     software,
     sharesHostMemory: false,

@@ -46,6 +46,8 @@ export class Session {
   readonly #kernels = new Set<number>();
   readonly #buffers = new Set<number>();
   readonly #timers: Timer[] = [];
+  /** An address does not keep its memory alive. */
+  readonly #copying = new Set<HostBuffer>();
   /** What helpers are doing with this context, which closing waits for. */
   readonly #running = new Set<Promise<unknown>>();
   /** Settles when the last call that waits for a copy has been queued. */
@@ -104,13 +106,16 @@ export class Session {
   }
 
   copy(direction: 'clEnqueueWriteBuffer' | 'clEnqueueReadBuffer', handle: number, host: HostBuffer): Awaitable<void> {
-    const args = (): number[] => {
+    return this.#inOrder(async () => {
       const address = host.address ?? this.#loader.addressOf(host.buffer) + host.byteOffset;
-      return [this.#queue, handle, BLOCKING, 0, host.byteLength, address];
-    };
-    // The last step refers to `host`, which keeps its memory alive while the helper works on it.
-    const copied = (): void => void (host.byteLength > 0 && this.#reportTimers());
-    return this.#inOrder(() => this.#loader.offThread(direction, ...args(), ...NO_WAITS).then(copied));
+      this.#copying.add(host);
+      try {
+        await this.#loader.offThread(direction, this.#queue, handle, BLOCKING, 0, host.byteLength, address, ...NO_WAITS);
+      } finally {
+        this.#copying.delete(host);
+      }
+      this.#reportTimers();
+    });
   }
 
   launch(

@@ -10,6 +10,7 @@ import { reductionRecipes } from './reduction.ts';
 import { pickAxes, withAnchor } from './rewrite.ts';
 import { alternate } from './search.ts';
 import { Domain } from './site.ts';
+import { favoursSparse, sparseRecipes } from './sparse.ts';
 
 /** Up to this short a side, a reduction reads the other operand once and wastes no tile. */
 const MAX_SKINNY_SIDE = 8;
@@ -53,9 +54,14 @@ function* tiledRecipes(step: MatmulStep, target: GpuTarget): Generator<Recipe> {
   }
 }
 
-export function matmulRecipes(step: MatmulStep, target: GpuTarget): Iterable<Recipe> {
+function denseRecipes(step: MatmulStep, target: GpuTarget): Iterable<Recipe> {
   const side = Math.min(step.m, step.n);
   if (side === 1) return skinnyRecipes(step, target);
   if (side <= MAX_SKINNY_SIDE) return alternate(skinnyRecipes(step, target), tiledRecipes(step, target));
   return tiledRecipes(step, target);
+}
+
+export function matmulRecipes(step: MatmulStep, target: GpuTarget): Iterable<Recipe> {
+  const [dense, sparse] = [denseRecipes(step, target), sparseRecipes(step, target)];
+  return favoursSparse(step) ? alternate(sparse, dense) : alternate(dense, sparse);
 }

@@ -76,11 +76,15 @@ class Fragment {
   }
 }
 
+export function multiplyAdd(a: Value, b: Value, sum: Value): Value {
+  return a.type === 'i32' ? a.mul(b).add(sum) : a.fma(b, sum);
+}
+
 /** Rows run back and forth, so that each multiply-add shares an operand with the one before. */
 function accumulate(sums: readonly Variable[][], a: readonly Value[], b: readonly Value[]): void {
   sums.forEach((row, i) => {
     for (const j of i % 2 === 0 ? range(row.length) : range(row.length).reverse()) {
-      row[j].set(a[i].type === 'i32' ? a[i].mul(b[j]).add(row[j]) : a[i].fma(b[j], row[j]));
+      row[j].set(multiplyAdd(a[i], b[j], row[j]));
     }
   });
 }

@@ -30,6 +30,8 @@ export interface Reduction {
   readonly fused?: boolean;
   /** Positions that an earlier launch found, to use in place of counting. */
   readonly positions?: View;
+  /** Where the result goes, if not to the step's output. */
+  readonly output?: BufferSlot;
 }
 
 export interface Arrangement {
@@ -171,7 +173,7 @@ export function reductionLaunch(
   const partsAccess = { along: OUTER, lanes: across ? lanes : 1 };
 
   const spec: ReductionSpec = {
-    epilogue: epilogueSpec(overAxes(formula, order), domain, access, written),
+    epilogue: epilogueSpec(overAxes(formula, order), domain, access, written, reduction.output),
     perElement,
     fused,
     team: teamOf(arrangement, schedule),

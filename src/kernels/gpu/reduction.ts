@@ -163,7 +163,8 @@ function* legal(
   }
 }
 
-function unsplitLaunch(reduction: Reduction, target: GpuTarget): Launch {
+/** One launch, by the default schedule, that writes no partial results. */
+export function unsplitLaunch(reduction: Reduction, target: GpuTarget): Launch {
   const arrangement = arrange(reduction);
   const [{ schedule }] = legal(arrangement, streamingSchedules(arrangement, target, false), target);
   return reductionLaunch(arrangement, schedule, target);
