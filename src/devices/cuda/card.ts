@@ -3,7 +3,8 @@ import type { Architecture } from '../../emit/ptx/writer.ts';
 import type { CudaTarget } from '../../kernels/gpu/tensor-cores/target.ts';
 import { chipNamed } from '../chip.ts';
 import type { DeviceInfo, Hardware } from '../device.ts';
-import { type Driver, type DriverFunction, textOf } from './driver.ts';
+import { textOf } from '../library.ts';
+import type { Driver, DriverFunction } from './driver.ts';
 
 /** `CUdevice_attribute`, by its names in cuda.h. */
 export const ATTRIBUTES = {

@@ -2,9 +2,9 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { DeviceLostError } from '../../core/errors.ts';
 import { type Awaitable, nextTurn } from '../../core/pacing.ts';
+import { type Argument, type Call, resultCell } from '../library.ts';
 import type { Card } from './card.ts';
 import { type Driver, type DriverFunction, NOT_READY } from './driver.ts';
-import { type Argument, type Call, resultCell } from './library.ts';
 
 /** A wait first spins, which answers soonest; then polls between turns of the event loop; then sleeps, using no CPU. */
 const SPIN_MS = 0.06;

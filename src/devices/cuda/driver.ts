@@ -16,7 +16,7 @@ import {
   preload,
   prototypeOf,
   resultCell,
-} from './library.ts';
+} from '../library.ts';
 
 /** `uintptr_t` is a handle or an address that we hold as a number; `void *` is memory of ours. */
 export const DRIVER_FUNCTIONS = {
@@ -142,9 +142,4 @@ export class Driver {
   addressOf(memory: ArrayBufferLike | ArrayBufferView): number {
     return Number(this.koffi.address(memory));
   }
-}
-
-/** The text that a driver function left in `bytes`. */
-export function textOf(bytes: Uint8Array): string {
-  return new TextDecoder().decode(bytes.subarray(0, bytes.indexOf(0)));
 }

@@ -3,10 +3,9 @@ import { DeviceError } from '../../core/errors.ts';
 import { emitPtx } from '../../emit/ptx/emit.ts';
 import type { Kernel } from '../../ir/kernel.ts';
 import type { TensorMap } from '../../kernels/gpu/tensor-cores/target.ts';
+import { resultCell, textOf } from '../library.ts';
 import { type CompiledLaunch, resolveArgument } from '../programs.ts';
 import type { Context } from './context.ts';
-import { textOf } from './driver.ts';
-import { resultCell } from './library.ts';
 
 const JIT_ERROR_LOG_BUFFER = 5;
 const JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 6;

@@ -55,10 +55,13 @@ export interface Description {
 
 /** Nothing for a device that cannot run our kernels: one before OpenCL 1.2, with no compiler, or without NaN. */
 export function describe(loader: Loader, handle: number, id: string): Description | undefined {
-  const bytes = (query: keyof typeof QUERY): Uint8Array | undefined => loader.info('clGetDeviceInfo', handle, QUERY[query]);
+  const bytes = (query: keyof typeof QUERY): Uint8Array | undefined =>
+    loader.info('clGetDeviceInfo', handle, QUERY[query]);
   const text = (query: keyof typeof QUERY): string => textOf(bytes(query) ?? new Uint8Array(1)).trim();
   const number = (query: keyof typeof QUERY): number =>
-    bytes(query)?.subarray(0, 8).reduceRight((value, byte) => value * 256 + byte, 0) ?? 0;
+    bytes(query)
+      ?.subarray(0, 8)
+      .reduceRight((value, byte) => value * 256 + byte, 0) ?? 0;
 
   const single = number('singleConfig');
   const usable = number('available') && number('hasCompiler') && number('littleEndian') && single & FP.infinityAndNaN;

@@ -101,7 +101,9 @@ export class Loader {
 
   /** Runs a slow function on a helper thread, and gives its status. */
   async attempt(name: OpenclFunction, ...args: Argument[]): Promise<number> {
-    const { status } = await this.#helpers.run([{ library: this.#library, prototype: prototypeOf(name, FUNCTIONS), args }]);
+    const { status } = await this.#helpers.run([
+      { library: this.#library, prototype: prototypeOf(name, FUNCTIONS), args },
+    ]);
     return status;
   }
 

@@ -15,7 +15,11 @@ const MAX_LISTED = 64;
 let systemLoader: Promise<Loader> | undefined;
 
 /** Listing starts the drivers, which is slow. A list that fails is an empty one: most mean just that. */
-async function list(loader: Loader, name: 'clGetPlatformIDs' | 'clGetDeviceIDs', ...subject: number[]): Promise<number[]> {
+async function list(
+  loader: Loader,
+  name: 'clGetPlatformIDs' | 'clGetDeviceIDs',
+  ...subject: number[]
+): Promise<number[]> {
   const handles = new BigUint64Array(MAX_LISTED);
   const status = await loader.attempt(name, ...subject, MAX_LISTED, handles, null);
   return status === 0 ? Array.from(handles, Number).filter((handle) => handle !== 0) : [];

@@ -57,7 +57,14 @@ export class Session {
   readonly #localSize = new BigUint64Array(3).fill(1n);
 
   static async open(loader: Loader, description: Description): Promise<Session> {
-    const context = await loader.createOffThread('clCreateContext', null, 1, handleCell(description.handle), null, null);
+    const context = await loader.createOffThread(
+      'clCreateContext',
+      null,
+      1,
+      handleCell(description.handle),
+      null,
+      null,
+    );
     try {
       const queue = await loader.createOffThread('clCreateCommandQueue', context, description.handle, QUEUE_PROFILING);
       return new Session(loader, description, context, queue);
@@ -110,7 +117,16 @@ export class Session {
       const address = host.address ?? this.#loader.addressOf(host.buffer) + host.byteOffset;
       this.#copying.add(host);
       try {
-        await this.#loader.offThread(direction, this.#queue, handle, BLOCKING, 0, host.byteLength, address, ...NO_WAITS);
+        await this.#loader.offThread(
+          direction,
+          this.#queue,
+          handle,
+          BLOCKING,
+          0,
+          host.byteLength,
+          address,
+          ...NO_WAITS,
+        );
       } finally {
         this.#copying.delete(host);
       }
@@ -170,14 +186,24 @@ export class Session {
     const { handle: device, target, buildOptions } = this.#description;
     const source = new TextEncoder().encode(`${emitOpencl(kernel, target)}\0`);
     const lengths = handleCell(source.length - 1);
-    const program = loader.create('clCreateProgramWithSource', this.#context, 1, handleCell(loader.addressOf(source)), lengths);
+    const program = loader.create(
+      'clCreateProgramWithSource',
+      this.#context,
+      1,
+      handleCell(loader.addressOf(source)),
+      lengths,
+    );
     try {
       await loader.offThread('clBuildProgram', program, 0, null, buildOptions, null, null);
       const handle = await loader.createOffThread('clCreateKernel', program, entryName(kernel));
       this.#kernels.add(handle);
       const index = kernel.indexBits === 64 ? BigInt64Array : Int32Array;
       const cellTypes = { index, i32: Int32Array, bool: Int32Array, f32: Float32Array, f64: Float64Array };
-      return { handle, workgroupSize: kernel.workgroupSize, cells: kernel.arguments.map((type) => new cellTypes[type](1)) };
+      return {
+        handle,
+        workgroupSize: kernel.workgroupSize,
+        cells: kernel.arguments.map((type) => new cellTypes[type](1)),
+      };
     } catch (cause) {
       if (!(cause instanceof DeviceError)) throw cause;
       const log = textOf(loader.info('clGetProgramBuildInfo', program, device, BUILD_LOG) ?? new Uint8Array(1));

@@ -95,7 +95,9 @@ function languageFor(kernel: Kernel, dialect: Dialect): Language & { typeName(ty
         return dialect.fusedMultiplyAdd ? `fma(${a}, ${b}, ${c})` : `${a} * ${b} + ${c}`;
       case 'convert':
         // A plain cast of a float that is out of range would be undefined, and not just arbitrary.
-        return isFloat && !result.startsWith('f') ? `convert_${typeName(result)}_sat(${a})` : `(${typeName(result)})${a}`;
+        return isFloat && !result.startsWith('f')
+          ? `convert_${typeName(result)}_sat(${a})`
+          : `(${typeName(result)})${a}`;
       case 'bitcast':
         return `as_${typeName(result)}(${a})`;
       case 'highWord':
@@ -107,7 +109,8 @@ function languageFor(kernel: Kernel, dialect: Dialect): Language & { typeName(ty
       case 'fromHalf':
         return `from_half(${a})`;
     }
-    if (isFloat && op in FLOAT_FUNCTIONS) return `${FLOAT_FUNCTIONS[op]}(${operands.map(({ text }) => text).join(', ')})`;
+    if (isFloat && op in FLOAT_FUNCTIONS)
+      return `${FLOAT_FUNCTIONS[op]}(${operands.map(({ text }) => text).join(', ')})`;
     const text = isFloat ? withOperator(op, operands) : integerOperation(op, operands, typeName(type));
     if (text === undefined) throw new TypeError(`OpenCL emitter: no ${op} for ${type}`);
     return text;
@@ -154,11 +157,15 @@ export function emitOpencl(kernel: Kernel, dialect: Dialect): string {
   const language = languageFor(kernel, dialect);
   const writer = new SourceWriter(language);
   for (const memory of kernel.shared) {
-    writer.line(`__local ${ELEMENT_NAMES[memory.element]} ${nameOf(memory)}[${memory.length}] __attribute__((aligned(16)));`);
+    writer.line(
+      `__local ${ELEMENT_NAMES[memory.element]} ${nameOf(memory)}[${memory.length}] __attribute__((aligned(16)));`,
+    );
   }
   writer.block(kernel.body);
   const parameters = [
-    ...kernel.buffers.map((memory) => `${qualifiersOf(memory)} ${ELEMENT_NAMES[memory.element]} *restrict ${nameOf(memory)}`),
+    ...kernel.buffers.map(
+      (memory) => `${qualifiersOf(memory)} ${ELEMENT_NAMES[memory.element]} *restrict ${nameOf(memory)}`,
+    ),
     ...kernel.arguments.map((type, slot) => `${language.typeName(type)} ${language.argument(slot, type)}`),
   ];
   return [

@@ -93,7 +93,9 @@ function fillKernel(thread: Thread, spec: Bound<FillSpec>): void {
   const forEachEntry = (visit: (column: Value, stored: Value) => void): void =>
     builder.loop(id.rem(THREADS_PER_ROW), wanted.lt(rows).select(spec.depth, 0), THREADS_PER_ROW, (column) => {
       const stored = loadAt(spec.matrix, [row, column], 1);
-      builder.branch(applyElementwise('cast', [decode(stored, dtype)], dtype, 'bool').ne(0), () => visit(column, stored));
+      builder.branch(applyElementwise('cast', [decode(stored, dtype)], dtype, 'bool').ne(0), () =>
+        visit(column, stored),
+      );
     });
   const place = builder.variable(builder.constant('i32', 0));
   forEachEntry(() => place.set(place.add(1)));

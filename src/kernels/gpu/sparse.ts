@@ -190,7 +190,10 @@ function sparseProgram(step: MatmulStep, product: SparseProduct, schedule: Spars
     indices: buffer(formAt, 'i32'),
     values: buffer(formAt, ELEMENT_TYPE[dtype]),
     parts: { columns: size(parts.columns), values: size(parts.values) },
-    matrix: new Domain([[rows], [depth]]).site(matrix.view, inputBuffer(matrix.view.input, dtype), { along: 1, lanes: 1 }),
+    matrix: new Domain([[rows], [depth]]).site(matrix.view, inputBuffer(matrix.view.input, dtype), {
+      along: 1,
+      lanes: 1,
+    }),
     dense: new Domain([columns, [depth]]).site(dense, inputBuffer(dense.input, dtype), { along: 0, lanes }),
     magnitudes: wide === 'i32' ? undefined : buffer(magnitudesAt, wide),
     rows: size(rows),
@@ -220,9 +223,20 @@ export function* sparseRecipes(step: MatmulStep, target: GpuTarget): Generator<R
   const options = { team: [team * 2, team / 2, team * 4, team / 4], span: [span / 2, span / 4] };
   for (const schedule of around({ workgroup, span, team, lanes }, options)) {
     if (schedule.team < 1 || schedule.span < 1 || schedule.team * schedule.span > workgroup) continue;
-    const sharedBytes = teamSharedBytes(target, workgroup, { size: schedule.team, spacing: schedule.span }, lanes, bytes);
+    const sharedBytes = teamSharedBytes(
+      target,
+      workgroup,
+      { size: schedule.team, spacing: schedule.span },
+      lanes,
+      bytes,
+    );
     const occupancy = occupancyOf(target, { workgroupSize: workgroup, registers: REGISTERS, sharedBytes });
     if (occupancy === 0) continue;
-    yield { family: 'matmul.sparse', schedule, occupancy, program: () => sparseProgram(step, product, schedule, target) };
+    yield {
+      family: 'matmul.sparse',
+      schedule,
+      occupancy,
+      program: () => sparseProgram(step, product, schedule, target),
+    };
   }
 }

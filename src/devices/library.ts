@@ -6,7 +6,7 @@
  */
 import { createRequire } from 'node:module';
 import { Worker } from 'node:worker_threads';
-import { DeviceError } from '../../core/errors.ts';
+import { DeviceError } from '../core/errors.ts';
 
 export type Koffi = typeof import('koffi').default;
 
@@ -94,7 +94,7 @@ export class HelperThreads {
     const settle = (reply: Outcome | { failure: string }): void => {
       const request = this.#running.get(helper);
       this.#running.delete(helper);
-      if ('failure' in reply) request?.reject(new DeviceError(`cuda: ${reply.failure}`));
+      if ('failure' in reply) request?.reject(new DeviceError(reply.failure));
       else request?.resolve(reply);
       this.#startNext();
     };
@@ -144,4 +144,9 @@ export function preload(koffi: Koffi, library: string): Promise<boolean> {
     if (process.platform === 'win32') koffi.load('kernel32.dll').func('void *LoadLibraryA(str)').async(library, done);
     else koffi.load(null).func('void *dlopen(str, int)').async(library, BIND_LAZILY, done);
   });
+}
+
+/** The text that a driver function left in `bytes`. */
+export function textOf(bytes: Uint8Array): string {
+  return new TextDecoder().decode(bytes.subarray(0, bytes.indexOf(0)));
 }
