@@ -28,8 +28,8 @@ export function nextTurn(): Promise<void> {
 }
 
 /** Call between pieces of long work: gives the event loop a turn once this slice is spent. */
-export function pace(): Promise<void> | undefined {
-  return performance.now() - sliceStart > SLICE_MS ? nextTurn() : undefined;
+export function pace(nowMs: number = performance.now()): Promise<void> | undefined {
+  return nowMs - sliceStart > SLICE_MS ? nextTurn() : undefined;
 }
 
 /** Applies `next` at once when `value` is ready, and otherwise when it resolves. */
@@ -74,5 +74,12 @@ export function paced<T>(work: Generator<void, T>): Awaitable<T> {
     const { done, value } = work.next();
     if (done) return value;
     if (performance.now() > deadline) return nextTurn().then(() => paced(work));
+  }
+}
+
+export function runToEnd<T>(work: Generator<void, T>): T {
+  for (;;) {
+    const { done, value } = work.next();
+    if (done) return value;
   }
 }

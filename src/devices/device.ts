@@ -101,7 +101,19 @@ export interface Device<Buffer extends DeviceBuffer = DeviceBuffer, Code extends
   close(): Awaitable<void>;
 }
 
+/** How to reach other machines' devices. Nothing connects unless this is set. */
+export interface RemoteOptions {
+  /** NATS server URLs. */
+  readonly servers: string | readonly string[];
+  readonly token?: string;
+  /** The path of a NATS credentials file. */
+  readonly credentialsFile?: string;
+  /** Paths of PEM files. */
+  readonly tls?: { readonly caFile?: string; readonly certFile?: string; readonly keyFile?: string };
+}
+
 export interface OpenOptions {
+  readonly remote?: RemoteOptions;
   /** The most CPU threads to compute on; by default, as many as the process may use. */
   readonly threads?: number;
   /** A folder for what a device has to remember between processes. It may be missing or read-only. */

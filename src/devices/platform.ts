@@ -1,10 +1,21 @@
 import type { HostAllocator } from '../core/host-buffer.ts';
 import type { DeviceKind, OpenDevices } from './device.ts';
 
+/** A set of texts that are written whole and never changed, which lets processes share it with no lock. */
+export interface CacheStore {
+  /** Every text, by name. */
+  read(): Promise<Map<string, string>>;
+  /** Adds one atomically, and returns its name. */
+  add(text: string): Promise<string>;
+  remove(names: readonly string[]): Promise<void>;
+}
+
 /** What differs between Node and a browser. Tests pass their own, to wrap or simulate devices. */
 export interface Platform {
   readonly allocateHost: HostAllocator;
   /** Memory for an array that the caller will own: exactly this long, and not necessarily zeroed. */
   readonly allocateResult: (byteLength: number) => ArrayBuffer;
+  /** Without one, nothing is remembered between runs. */
+  readonly openCache?: (cacheDir: string | undefined) => CacheStore | undefined;
   readonly backends: Readonly<Partial<Record<DeviceKind, OpenDevices>>>;
 }

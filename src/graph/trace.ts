@@ -69,7 +69,7 @@ export class Tracer<Plan> {
   }
 
   /** Lists the graph, inputs first. If another evaluation is computing part of it, gives that to wait for instead. */
-  order(roots: readonly Node[]): Node[] | Promise<void> {
+  order(roots: readonly Node[], ownsRoots = false): Node[] | Promise<void> {
     const opened = ++lastStamp;
     const closed = ++lastStamp;
     const nodes: Node[] = [];
@@ -81,7 +81,7 @@ export class Tracer<Plan> {
       const node = stack[top - 1] as Node;
       if (node.stamp < opened) {
         node.stamp = opened;
-        running ??= node.running;
+        if (!ownsRoots || top > roots.length) running ??= node.running;
         const inputs = running ? [] : node.inputs;
         for (let index = inputs.length - 1; index >= 0; index--)
           if (inputs[index].stamp < opened) stack[top++] = inputs[index];

@@ -23,8 +23,12 @@ function capacityFor(bytes: number): number {
   return Math.ceil(bytes / grain) * grain;
 }
 
+let spacesMade = 0;
+
 export class Space {
   readonly id: string;
+  /** Sums of these tell sets of spaces apart, nearly always. */
+  readonly code: number = 4 << (spacesMade++ % 24);
   /** Absent for the host, whose memory needs no device to be open. */
   readonly device: Device | undefined;
   limitBytes: number;

@@ -97,17 +97,15 @@ export function conv2d(x: Node, filter: Node, bias: Node | undefined, groups: nu
     const { window, outputSize } = slide('conv2d', image.shape, [height, width], { ...options, ceilMode: false }, 1);
     const shape = checkShape('conv2d', [image.shape[0], outputs, ...outputSize]);
     const dtype = floatOf(promote(image.dtype, filter.dtype));
+    // Halves are rounded once, after the bias.
+    const wide = wideFloatOf(dtype);
+    const operands = [cast(image, dtype), cast(filter, dtype)];
     const product =
       image.byteLength === 0
-        ? scalar(0, dtype, shape)
-        : new Node(
-            operation({ kind: 'conv', window, groups }),
-            [cast(image, dtype), cast(filter, dtype)],
-            shape,
-            dtype,
-          );
-    product.label = 'conv2d';
-    return bias ? binary('add', product, withShape(bias, [outputs, 1, 1])) : product;
+        ? scalar(0, wide, shape)
+        : new Node(operation({ kind: 'conv', window, groups }), operands, shape, wide);
+    const biased = bias ? binary('add', product, withShape(bias, [outputs, 1, 1])) : product;
+    return labelled('conv2d', cast(biased, bias ? promote(dtype, bias.dtype) : dtype), x, filter, bias);
   });
 }
 

@@ -1,0 +1,187 @@
+/** A distinct step, and how each device runs it: the chosen candidate, its code and its timings. */
+import { DeviceError } from '../core/errors.ts';
+import { type Awaitable, andThen, attempt } from '../core/pacing.ts';
+import type { Routine } from '../devices/device.ts';
+import type { Step } from '../graph/step.ts';
+import { type Candidate, candidateName } from '../kernels/program.ts';
+import type { Standings } from './knowledge.ts';
+import type { Observation, Prediction } from './model.ts';
+import { Samples } from './samples.ts';
+import type { Station } from './station.ts';
+import { bucketOf, type Workload, workloadOf } from './workload.ts';
+
+/** Timing a launch costs a few microseconds, so one is timed per this much work. */
+const MS_PER_TIMING = 0.5;
+/** The first launches are all timed, because the very first is cold. */
+const FIRST_TIMINGS = 4;
+/** What a launch costs the runtime at the least, however short its kernel. */
+export const OVERHEAD_MS = 0.001;
+
+export class Job {
+  readonly step: Step;
+  readonly workload: Workload;
+  readonly bucket: string;
+  /** The users' names for what it computes. */
+  readonly ops: readonly string[];
+  readonly #bindings = new WeakMap<Station, Binding>();
+
+  constructor(step: Step, ops: readonly string[]) {
+    this.step = step;
+    this.ops = ops;
+    this.workload = workloadOf(step);
+    this.bucket = bucketOf(this.workload);
+  }
+
+  on(station: Station, usesWinners: boolean): Binding {
+    const binding = this.#bindings.get(station) ?? new Binding(this, station, usesWinners);
+    this.#bindings.set(station, binding);
+    binding.refresh();
+    return binding;
+  }
+}
+
+export class Binding {
+  readonly job: Job;
+  readonly station: Station;
+  readonly standings: Standings;
+  /** Absent when the device cannot run the step. */
+  candidate: Candidate | undefined = undefined;
+  routine: Routine | undefined = undefined;
+  readonly timings = new Samples(7);
+  /** The present best guess at one launch. */
+  expectedMs = 0;
+  runs = 0;
+  /** Time spent in it since the tuner last looked at it. */
+  untunedMs = 0;
+  /** The scalars of a recent launch, for the tuner to race with. */
+  scalars: readonly number[] = [];
+  readonly #usesWinners: boolean;
+  #chosenFor: string | undefined | null = null;
+  #timed = 0;
+  #untimedMs = 0;
+  #observation: Observation | undefined = undefined;
+  #forecastMs: number | undefined = undefined;
+
+  constructor(job: Job, station: Station, usesWinners: boolean) {
+    this.job = job;
+    this.station = station;
+    this.standings = station.knowledge.standings(job.bucket);
+    this.#usesWinners = usesWinners;
+  }
+
+  /** Follows the bucket's winner, and brings the expected time up to date. */
+  refresh(): void {
+    const winner = this.#usesWinners ? this.standings.winner : undefined;
+    if (winner !== this.#chosenFor) this.#choose(winner);
+    if (this.candidate === undefined) return;
+    const { knowledge, profile } = this.station;
+    this.expectedMs =
+      this.timings.median() ?? knowledge.model.predictMs(profile, this.job.workload, this.candidate.family);
+    if (this.#observation) this.#observation.ms = this.expectedMs;
+  }
+
+  predict(): Prediction {
+    const { knowledge, profile } = this.station;
+    const unmeasured = profile.source === 'estimate' ? 'estimate' : 'roofline';
+    const basis =
+      this.#timed > 0 ? 'history' : knowledge.model.hasEvidence(this.job.workload) ? 'regression' : unmeasured;
+    return knowledge.model.qualify(this.expectedMs, basis);
+  }
+
+  /** Serves a candidate that the tuner has compiled and verified on this very step. */
+  adopt(candidate: Candidate, routine: Routine, ms: number): void {
+    this.#switchTo(candidate);
+    this.#chosenFor = this.standings.winner;
+    this.routine = routine;
+    this.record(ms);
+  }
+
+  compile(): Awaitable<Routine> {
+    if (this.routine) return this.routine;
+    const { candidate, station } = this;
+    if (!candidate) throw new DeviceError(`${station.id} has no working kernel for ${this.job.ops.join(', ')}`);
+    const start = performance.now();
+    const compiled = (routine: Routine): Routine => {
+      station.compileTimes.add(performance.now() - start);
+      if (candidate === this.candidate) this.routine = routine;
+      return routine;
+    };
+    return attempt(
+      () => andThen(station.device.compile(this.job.step, candidate), compiled),
+      (error) => {
+        if (!this.demote()) throw error;
+        return this.compile();
+      },
+    );
+  }
+
+  /** After a failure: bars a tuned winner for good and returns to the default. False if the default was serving. */
+  demote(): boolean {
+    const { standings, candidate } = this;
+    if (!candidate || candidateName(candidate) !== standings.winner) return false;
+    standings.barred.add(standings.winner);
+    standings.winner = undefined;
+    standings.updatedAt = Date.now();
+    this.refresh();
+    return true;
+  }
+
+  /** Counts a launch, and says whether to time it. */
+  count(): boolean {
+    const ms = this.expectedMs;
+    this.runs++;
+    this.untunedMs += ms;
+    this.station.launches++;
+    this.station.busyMs += ms;
+    this.#untimedMs += ms + OVERHEAD_MS;
+    if (this.#untimedMs < MS_PER_TIMING && this.#timed >= FIRST_TIMINGS) return false;
+    this.#untimedMs = 0;
+    return true;
+  }
+
+  record(measuredMs: number): void {
+    // A clock too coarse to see the launch reads zero, which has no logarithm.
+    const ms = Math.max(measuredMs, 1e-5);
+    const { model } = this.station.knowledge;
+    const { traits, dtype, sizes, flops, bytes } = this.job.workload;
+    if (this.#timed === 0) this.#forecastMs ??= this.expectedMs;
+    if (this.#timed >= FIRST_TIMINGS) model.errors.seen.add(Math.log(ms / this.expectedMs));
+    this.timings.add(ms);
+    if (++this.#timed > FIRST_TIMINGS) return;
+    this.expectedMs = this.timings.median() ?? ms;
+    this.#observation = {
+      traits,
+      family: this.candidate?.family ?? '',
+      dtype,
+      sizes,
+      flops,
+      bytes,
+      ms: this.expectedMs,
+    };
+    model.observe(this.#observation);
+    if (this.#timed === FIRST_TIMINGS - 1 && this.#forecastMs)
+      model.errors.unseen.add(Math.log(this.expectedMs / this.#forecastMs));
+  }
+
+  /** A winner that is not among this step's legal candidates is passed over. */
+  #choose(winner: string | undefined): void {
+    this.#chosenFor = winner;
+    let chosen: Candidate | undefined;
+    for (const candidate of this.station.device.candidates(this.job.step)) {
+      const isWinner = winner !== undefined && candidateName(candidate) === winner;
+      const isRepaid = (candidate.loadMs ?? 0) <= this.station.busyMs;
+      if (chosen === undefined || (isWinner && isRepaid)) chosen = candidate;
+      if (isWinner && !isRepaid) this.#chosenFor = null;
+      if (winner === undefined || isWinner) break;
+    }
+    if (!chosen || !this.candidate || candidateName(chosen) !== candidateName(this.candidate)) this.#switchTo(chosen);
+  }
+
+  #switchTo(candidate: Candidate | undefined): void {
+    if (this.#timed > 0) this.#forecastMs = 0;
+    this.candidate = candidate;
+    this.routine = undefined;
+    this.timings.clear();
+    this.#timed = 0;
+  }
+}

@@ -1,0 +1,32 @@
+/** The latest few values of a series. Older ones are forgotten, which is how estimates follow drift. */
+export class Samples {
+  readonly #capacity: number;
+  #values: number[] = [];
+
+  constructor(capacity: number) {
+    this.#capacity = capacity;
+  }
+
+  /** Oldest first. */
+  get values(): readonly number[] {
+    return this.#values;
+  }
+
+  add(value: number): void {
+    if (this.#values.push(value) > this.#capacity) this.#values.shift();
+  }
+
+  clear(): void {
+    this.#values = [];
+  }
+
+  /** The lower one of an even count, since noise only ever adds time. */
+  median(): number | undefined {
+    return quantile(this.#values, 0.5);
+  }
+}
+
+/** The least value that at least `share` of them do not exceed. */
+export function quantile(values: readonly number[], share: number): number | undefined {
+  return values.toSorted((a, b) => a - b)[Math.max(0, Math.ceil(share * values.length) - 1)];
+}

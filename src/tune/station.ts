@@ -1,0 +1,36 @@
+import type { Device } from '../devices/device.ts';
+import type { Space } from '../memory/space.ts';
+import type { DeviceKnowledge } from './knowledge.ts';
+import { estimatedProfile, type Profile } from './profile.ts';
+import { Samples } from './samples.ts';
+
+/** An open device, with its memory and what is known of it. */
+export class Station {
+  readonly device: Device;
+  readonly id: string;
+  readonly space: Space;
+  knowledge: DeviceKnowledge;
+  /** The user's figures, which replace measured ones. */
+  override: Partial<Profile> | undefined = undefined;
+  openMs = 0;
+  readonly compileTimes = new Samples(9);
+  /** Steps run for users, and the time that they took, measured or else predicted. */
+  launches = 0;
+  busyMs = 0;
+  readonly #estimate: Profile;
+
+  constructor(device: Device, space: Space, knowledge: DeviceKnowledge) {
+    this.device = device;
+    this.id = device.info.id;
+    this.space = space;
+    this.knowledge = knowledge;
+    this.#estimate = estimatedProfile(device.info.kind, device.info);
+  }
+
+  get profile(): Profile {
+    const profile = this.knowledge.profile ?? this.#estimate;
+    return this.override
+      ? { ...profile, ...this.override, source: 'override', basis: 'set by the profiles option' }
+      : profile;
+  }
+}
