@@ -1,0 +1,51 @@
+/** What the dispatcher is told about the machine's state. Whoever reads the sensors supplies it. */
+import type { DeviceInfo } from '../devices/device.ts';
+
+export type ThermalState = 'normal' | 'elevated' | 'critical' | 'unknown';
+
+export interface PowerDraw {
+  readonly idleWatts: number;
+  readonly busyWatts: number;
+  /** Learned from an energy counter, or else an estimate. */
+  readonly isMeasured: boolean;
+}
+
+export interface ChipConditions {
+  readonly thermal: ThermalState;
+  /** Only the figures that a counter or driver gave. */
+  readonly power?: Partial<Omit<PowerDraw, 'isMeasured'>>;
+  /** Memory that no process is using. */
+  readonly freeBytes?: number;
+}
+
+export interface Conditions {
+  readonly onBattery: boolean;
+  readonly powerConstrained: boolean;
+  /** The share of host memory in use, or of the container's limit. */
+  readonly memoryPressure: number;
+  /** By `DeviceInfo.chip`. */
+  readonly chips: Readonly<Record<string, ChipConditions>>;
+}
+
+export const UNKNOWN_CONDITIONS: Conditions = {
+  onBattery: false,
+  powerConstrained: false,
+  memoryPressure: 0,
+  chips: {},
+};
+
+/** Typical of server and desktop parts: a package's rated power shared among its cores, and a mid-range card. */
+const ESTIMATED_CORE = { idleWatts: 2, busyWatts: 8 };
+const ESTIMATED_ACCELERATOR = { idleWatts: 25, busyWatts: 200 };
+
+/** `info` is absent for a device that has not been opened. */
+export function powerOf(info: DeviceInfo | undefined, conditions: Conditions): PowerDraw {
+  const cores = info?.chip === 'host' ? (info.hardware.computeUnits ?? 1) : 0;
+  const guess = cores
+    ? { idleWatts: cores * ESTIMATED_CORE.idleWatts, busyWatts: cores * ESTIMATED_CORE.busyWatts }
+    : ESTIMATED_ACCELERATOR;
+  const read = info && conditions.chips[info.chip]?.power;
+  const idleWatts = read?.idleWatts ?? guess.idleWatts;
+  const busyWatts = Math.max(idleWatts, read?.busyWatts ?? idleWatts + guess.busyWatts - guess.idleWatts);
+  return { idleWatts, busyWatts, isMeasured: read?.busyWatts !== undefined };
+}

@@ -1,0 +1,243 @@
+/** The devices of one runtime: which are open, which could be, and which have failed. */
+import { DeviceLostError, DeviceUnavailableError, messageOf } from '../core/errors.ts';
+import { type Awaitable, attempt } from '../core/pacing.ts';
+import { DEVICE_KINDS, type Device, type DeviceKind, type OpenOptions } from '../devices/device.ts';
+import type { Platform } from '../devices/platform.ts';
+import type { Memory } from '../memory/memory.ts';
+import type { Knowledge } from '../tune/knowledge.ts';
+import type { Profile } from '../tune/profile.ts';
+import { Seat } from './seat.ts';
+
+export interface FleetOptions extends OpenOptions {
+  /** Ids or kinds to choose among. By default, every device that is not emulated in software. */
+  readonly devices?: readonly string[];
+  /** The most bytes to hold on each device, the host (`cpu`) included, or a limit per device id. */
+  readonly memoryLimit?: number | Readonly<Record<string, number>>;
+  /** Figures to use in place of measured ones, by device id. */
+  readonly profiles?: Readonly<Record<string, Partial<Profile>>>;
+}
+
+export interface DeviceEvent {
+  readonly type: 'deviceOpened' | 'deviceQuarantined' | 'deviceLost' | 'deviceRestored';
+  readonly device: string;
+  readonly reason: string | null;
+  /** How long until it is tried again. */
+  readonly retryMs: number | null;
+}
+
+export interface FleetHooks {
+  report(event: DeviceEvent): void;
+  /** Runs before new seats take work. */
+  admit(seats: readonly Seat[]): Awaitable<unknown>;
+}
+
+/** One kind of device, which is opened as a whole. */
+export class Backend {
+  readonly kind: DeviceKind;
+  opening: Promise<void> | undefined = undefined;
+  /** Why the last opening failed. */
+  absence: string | undefined = undefined;
+  /** When it may be opened next; infinite once it is open or known to be absent. */
+  retryAt = 0;
+  losses = 0;
+  /** The time that evaluations have lost because it was closed. */
+  rentMs = 0;
+
+  constructor(kind: DeviceKind) {
+    this.kind = kind;
+  }
+}
+
+const FIRST_BACK_OFF_MS = 1000;
+const LONGEST_BACK_OFF_MS = 60_000;
+
+const backOffMs = (failures: number): number => Math.min(FIRST_BACK_OFF_MS * 2 ** (failures - 1), LONGEST_BACK_OFF_MS);
+
+export function kindOf(name: string): DeviceKind | undefined {
+  return DEVICE_KINDS.find((kind) => name === kind || name.startsWith(`${kind}:`));
+}
+
+const matches = (name: string, { info }: Device): boolean => name === info.id || name === info.kind;
+
+export class Fleet {
+  seats: readonly Seat[] = [];
+  readonly backends: readonly Backend[] = DEVICE_KINDS.map((kind) => new Backend(kind));
+  /** Changes whenever earlier decisions may no longer hold. */
+  epoch = 0;
+  /** Whether `start` has nothing left to do. */
+  isStarted = false;
+  #options: FleetOptions = {};
+  readonly #platform: Platform;
+  readonly #memory: Memory;
+  readonly #knowledge: Knowledge;
+  readonly #hooks: FleetHooks;
+
+  constructor(platform: Platform, memory: Memory, knowledge: Knowledge, hooks: FleetHooks) {
+    this.#platform = platform;
+    this.#memory = memory;
+    this.#knowledge = knowledge;
+    this.#hooks = hooks;
+  }
+
+  configure(options: FleetOptions): void {
+    this.#options = options;
+    this.isStarted = false;
+    this.epoch++;
+    this.#memory.host.limitBytes = this.#limitOf('cpu');
+    for (const seat of this.seats) this.#apply(seat);
+  }
+
+  /** Opens the named devices, or else the host's own. */
+  async start(): Promise<void> {
+    const options = this.#options;
+    if (options.devices) {
+      await Promise.all(options.devices.map((name) => this.require(name)));
+    } else {
+      for (const kind of ['cpu', 'wasm'] as const)
+        if (!this.seats.some(({ device }) => device.info.chip === 'host')) await this.open(this.backendOf(kind));
+    }
+    this.isStarted = options === this.#options;
+  }
+
+  backendOf(kind: DeviceKind): Backend {
+    return this.backends[DEVICE_KINDS.indexOf(kind)];
+  }
+
+  find(name: string): Seat | undefined {
+    return this.seats.find(({ device }) => matches(name, device));
+  }
+
+  async require(name: string): Promise<Seat> {
+    const backend = this.backendOf(kindOf(name) as DeviceKind);
+    if (!this.find(name)) await this.open(backend);
+    const seat = this.find(name);
+    if (seat) return seat;
+    const found = this.seats.filter(({ device }) => device.info.kind === backend.kind).map(({ id }) => id);
+    throw new DeviceUnavailableError(
+      `${name} is not available: ${backend.absence ?? `only ${found.join(', ')} could be found`}`,
+    );
+  }
+
+  isAllowed({ device }: Seat): boolean {
+    return this.#options.devices?.some((name) => matches(name, device)) ?? !device.info.software;
+  }
+
+  /** Those that may be opened now, and that the options allow. */
+  closedBackends(now: number): Backend[] {
+    const isAllowed = (kind: DeviceKind): boolean =>
+      this.#options.devices?.some((name) => kindOf(name) === kind) ?? true;
+    return this.backends.filter(
+      ({ kind, retryAt }) => retryAt <= now && this.#platform.backends[kind] && isAllowed(kind),
+    );
+  }
+
+  /** Never rejects: a failure is kept as the backend's `absence`. */
+  open(backend: Backend): Promise<void> {
+    backend.opening ??= this.#open(backend).finally(() => {
+      backend.opening = undefined;
+      backend.rentMs = 0;
+      this.epoch++;
+    });
+    return backend.opening;
+  }
+
+  /** Takes a device that failed out of service for a while. */
+  report(seat: Seat, error: unknown): void {
+    if (!this.seats.includes(seat)) return;
+    this.epoch++;
+    const event = { device: seat.id, reason: messageOf(error) };
+    if (error instanceof DeviceLostError) {
+      const backend = this.backendOf(seat.device.info.kind);
+      const retryMs = backOffMs(++backend.losses);
+      backend.retryAt = performance.now() + retryMs;
+      backend.absence = event.reason;
+      void this.#remove(seat);
+      // A device that the user named is opened again at the next use.
+      if (this.#options.devices?.length === 1) backend.retryAt = 0;
+      this.#hooks.report({ type: 'deviceLost', ...event, retryMs });
+    } else {
+      const retryMs = backOffMs(++seat.failures);
+      seat.quarantinedUntil = performance.now() + retryMs;
+      this.#hooks.report({ type: 'deviceQuarantined', ...event, retryMs });
+    }
+  }
+
+  restore(seat: Seat): void {
+    seat.failures = 0;
+    seat.quarantinedUntil = 0;
+    this.epoch++;
+    this.#hooks.report({ type: 'deviceRestored', device: seat.id, reason: null, retryMs: null });
+  }
+
+  /** Tensors outlive it: what only a device holds moves to the host first. */
+  async close(): Promise<void> {
+    this.isStarted = false;
+    await Promise.all(this.backends.map(({ opening }) => opening));
+    for (const seat of this.seats) {
+      try {
+        await this.#memory.evacuate(seat.space);
+      } catch (error) {
+        if (!(error instanceof DeviceLostError)) throw error;
+      }
+      await this.#remove(seat);
+    }
+    this.#memory.host.trim(0);
+    for (const backend of this.backends) backend.retryAt = 0;
+  }
+
+  async #open(backend: Backend): Promise<void> {
+    const start = performance.now();
+    try {
+      const open = this.#platform.backends[backend.kind];
+      if (!open) throw new DeviceUnavailableError(`there is no ${backend.kind} device in this environment`);
+      const devices = await open(this.#options);
+      if (devices.length === 0) throw new DeviceUnavailableError(`no ${backend.kind} device was found`);
+      const spare = devices.filter((device) => this.find(device.info.id));
+      for (const device of spare) if (device !== this.find(device.info.id)?.device) await closeQuietly(device);
+      const fresh = devices.filter((device) => !spare.includes(device));
+      const seats = fresh.map(
+        (device) => new Seat(device, this.#memory.spaceFor(device), this.#knowledge.of(device.info)),
+      );
+      for (const seat of seats) {
+        seat.openMs = performance.now() - start;
+        this.#apply(seat);
+      }
+      await this.#hooks.admit(seats);
+      this.seats = [...this.seats, ...seats].sort(
+        (a, b) => DEVICE_KINDS.indexOf(a.device.info.kind) - DEVICE_KINDS.indexOf(b.device.info.kind),
+      );
+      backend.absence = undefined;
+      backend.retryAt = Infinity;
+      for (const { id } of seats) this.#hooks.report({ type: 'deviceOpened', device: id, reason: null, retryMs: null });
+    } catch (error) {
+      backend.absence = messageOf(error);
+      // What was here once may come back.
+      backend.retryAt = backend.losses > 0 ? performance.now() + backOffMs(++backend.losses) : Infinity;
+    }
+  }
+
+  #remove(seat: Seat): Awaitable<void> {
+    this.seats = this.seats.filter((other) => other !== seat);
+    this.epoch++;
+    this.#memory.abandon(seat.space);
+    return closeQuietly(seat.device);
+  }
+
+  #limitOf(id: string): number {
+    const { memoryLimit } = this.#options;
+    return (typeof memoryLimit === 'number' ? memoryLimit : memoryLimit?.[id]) ?? Infinity;
+  }
+
+  #apply(seat: Seat): void {
+    seat.override = this.#options.profiles?.[seat.id];
+    if (seat.space.device) seat.space.limitBytes = Math.min(this.#limitOf(seat.id), seat.device.info.memoryBytes);
+  }
+}
+
+/** A device that cannot even close has nothing more to lose. */
+function closeQuietly(device: Device): Awaitable<void> {
+  return attempt(
+    () => device.close(),
+    () => undefined,
+  );
+}

@@ -1,0 +1,168 @@
+/** Gathers what each device, open or not, would charge for a plan, as the plain data that placement works on. */
+import type { Plan } from '../graph/plan.ts';
+import type { Storage } from '../memory/storage.ts';
+import { type Binding, type Job, OVERHEAD_MS } from '../tune/binding.ts';
+import type { Knowledge } from '../tune/knowledge.ts';
+import type { Prediction } from '../tune/model.ts';
+import { estimatedProfile, type Profile, rooflineMs } from '../tune/profile.ts';
+import { type Conditions, type PowerDraw, powerOf } from './conditions.ts';
+import type { Backend } from './fleet.ts';
+import { HOST_MEMORY, type Problem, type Site } from './placement.ts';
+import type { Seat } from './seat.ts';
+
+/** A warm device has to be this much faster to be chosen. */
+const ELEVATED_PENALTY = 1.5;
+/** A card that another process is using gives each about half of its time. */
+const CONTENDED_SLOWDOWN = 2;
+/** Until a device has compiled something. */
+const ASSUMED_COMPILE_MS = { host: 1, other: 20 };
+
+export interface Quote {
+  readonly binding: Binding | undefined;
+  readonly ms: number;
+  /** Why the device cannot or should not take the step. */
+  readonly refusal: string | undefined;
+}
+
+export interface Offer {
+  readonly id: string;
+  /** One of these two is set. */
+  readonly seat?: Seat;
+  readonly backend?: Backend;
+  readonly profile: Profile;
+  readonly power: PowerDraw;
+  /** What its times are multiplied by, and the reasons. */
+  readonly handicap: number;
+  readonly notes: readonly string[];
+  /** Why it is used only for steps that nothing else can take. */
+  readonly avoidance: string | undefined;
+  /** By step. */
+  readonly quotes: readonly Quote[];
+}
+
+export function predictionOf({ seat, profile, quotes }: Offer, step: number): Prediction {
+  const { binding, ms } = quotes[step];
+  if (seat && binding) return { ...binding.predict(), ms };
+  return { ms, intervalMs: null, confidence: 0, basis: profile.source === 'estimate' ? 'estimate' : 'regression' };
+}
+
+function refusalOf(seat: Seat, binding: Binding, bytes: readonly number[], freeBytes: number): string | undefined {
+  if (!binding.candidate) return 'it has no kernel for this step';
+  const { space, device } = seat;
+  // The host's limit is enforced when memory is asked for, since everything passes through it.
+  if (!space.device) return undefined;
+  if (Math.max(...bytes) > device.info.maxBufferBytes) return 'a buffer is larger than it allows';
+  const room = Math.min(space.limitBytes, freeBytes + space.usedBytes + space.pooledBytes);
+  return binding.job.workload.memoryBytes > room ? 'the step does not fit in its memory' : undefined;
+}
+
+export function seatOffer(
+  seat: Seat,
+  plan: Plan,
+  jobs: readonly Job[],
+  conditions: Conditions,
+  usesWinners: boolean,
+): Offer {
+  const { info } = seat.device;
+  const chip = conditions.chips[info.chip];
+  const quotes = jobs.map((job, step): Quote => {
+    const binding = job.on(seat, usesWinners);
+    const { inputs, output } = plan.steps[step];
+    const bytes = [output, ...inputs].map((buffer) => plan.bytes[buffer]);
+    return { binding, ms: binding.expectedMs, refusal: refusalOf(seat, binding, bytes, chip?.freeBytes ?? Infinity) };
+  });
+  const [isWarm, isContended] = [chip?.thermal === 'elevated', seat.contentionMs > 0];
+  const isQuarantined = seat.quarantinedUntil > performance.now();
+  return {
+    id: seat.id,
+    seat,
+    profile: seat.profile,
+    power: powerOf(info, conditions),
+    handicap: (isWarm ? ELEVATED_PENALTY : 1) * (isContended ? CONTENDED_SLOWDOWN : 1),
+    notes: [...(isWarm ? ['running warm'] : []), ...(isContended ? ['busy with another process'] : [])],
+    avoidance: isQuarantined ? 'it failed recently' : chip?.thermal === 'critical' ? 'it is too hot' : undefined,
+    quotes,
+  };
+}
+
+/** A closed device is judged by what an earlier process measured, or else by an estimate. */
+export function backendOffer(
+  backend: Backend,
+  jobs: readonly Job[],
+  knowledge: Knowledge,
+  conditions: Conditions,
+): Offer {
+  const known = knowledge.latest(backend.kind);
+  const profile = known?.profile ?? estimatedProfile(backend.kind);
+  const quotes = jobs.map(({ workload }): Quote => {
+    const ms = known?.model.predictMs(profile, workload, undefined) ?? rooflineMs(profile, workload);
+    return { binding: undefined, ms, refusal: undefined };
+  });
+  const power = powerOf(undefined, conditions);
+  return { id: backend.kind, backend, profile, power, handicap: 1, notes: ['not open'], avoidance: undefined, quotes };
+}
+
+export interface Situation {
+  readonly plan: Plan;
+  readonly offers: readonly Offer[];
+  /** By step: the offers that may take it. */
+  readonly takers: readonly (readonly number[])[];
+  /** By position in `plan.leaves`. */
+  readonly leaves: readonly Storage[];
+  readonly readsBack: boolean;
+  readonly budgetWatts: number;
+}
+
+/** Whether moving it once would serve later evaluations too. */
+export function isLasting({ uses, isComputed }: Storage): boolean {
+  return uses > 0 || isComputed;
+}
+
+/**
+ * `inTheLongRun` leaves out what is paid only once: opening devices, compiling kernels and moving lasting tensors.
+ */
+export function problemOf(
+  { plan, offers, takers, leaves, readsBack, budgetWatts }: Situation,
+  inTheLongRun: boolean,
+): Problem {
+  const chips = offers.map(({ seat, id }) => seat?.device.info.chip ?? id);
+  const sites = offers.map(
+    ({ seat, profile, power }, index): Site => ({
+      chip: chips.indexOf(chips[index]),
+      memory: seat && !seat.space.device ? HOST_MEMORY : 2 << index,
+      waitMs: seat ? seat.queuedMs + seat.contentionMs : inTheLongRun ? 0 : profile.openMs,
+      finishMs: profile.finishMs,
+      upload: profile.upload,
+      download: profile.download,
+      extraWatts: power.busyWatts - power.idleWatts,
+    }),
+  );
+
+  const runMs = takers.map((able, step) =>
+    offers.map(({ seat, profile, quotes, handicap }, index) => {
+      if (!able.includes(index)) return Infinity;
+      const assumedMs = ASSUMED_COMPILE_MS[chips[index] === 'host' ? 'host' : 'other'];
+      const compileMs = inTheLongRun || quotes[step].binding?.routine ? 0 : (seat?.compileTimes.median() ?? assumedMs);
+      return OVERHEAD_MS + Math.max(quotes[step].ms, profile.launchMs) * handicap + compileMs;
+    }),
+  );
+
+  const resident = plan.bytes.map(() => 0);
+  leaves.forEach((storage, leaf) => {
+    const isOnHost = storage.own !== undefined || storage.residence?.copies.some(({ block }) => !block.space.device);
+    const held = offers.reduce(
+      (mask, { seat }, index) => (seat && storage.bufferOn(seat.space) ? mask | sites[index].memory : mask),
+      0,
+    );
+    resident[plan.leaves[leaf]] =
+      inTheLongRun && isLasting(storage) ? -1 : held | (isOnHost || held === 0 ? HOST_MEMORY : 0);
+  });
+
+  const roots = plan.results.filter(({ node }) => plan.sketches[node].isRoot);
+  const idleWatts = offers.reduce(
+    (sum, { seat, power }, index) => sum + (seat && sites[index].chip === index ? power.idleWatts : 0),
+    0,
+  );
+  const readBack = readsBack ? roots.map(({ buffer }) => buffer) : [];
+  return { sites, steps: plan.steps, runMs, bytes: plan.bytes, resident, readBack, idleWatts, budgetWatts };
+}
