@@ -1,0 +1,31 @@
+/** Bundles the package, since loading its modules one by one would take longer than a first result may. */
+import { execFileSync } from 'node:child_process';
+import { createHash } from 'node:crypto';
+import { existsSync, readdirSync, readFileSync, rmSync } from 'node:fs';
+import { join } from 'node:path';
+import { build } from 'esbuild';
+
+/** Cached timings are kept only while the code that generates kernels is unchanged. */
+function generatorHash(): string {
+  const hash = createHash('sha256');
+  for (const folder of ['ir', 'ops', 'kernels', 'emit'].map((name) => join('src', name))) {
+    const files = readdirSync(folder, { recursive: true, encoding: 'utf8' }).filter((file) => file.endsWith('.ts'));
+    for (const file of files.sort()) hash.update(readFileSync(join(folder, file)));
+  }
+  return hash.digest('hex').slice(0, 16);
+}
+
+rmSync('dist', { recursive: true, force: true });
+await build({
+  entryPoints: { node: 'src/node.ts', ...(existsSync('src/cli/main.ts') && { cli: 'src/cli/main.ts' }) },
+  outdir: 'dist',
+  chunkNames: 'chunks/[name]-[hash]',
+  bundle: true,
+  splitting: true,
+  format: 'esm',
+  platform: 'node',
+  target: 'node20',
+  packages: 'external',
+  define: { GENERATOR_HASH: JSON.stringify(generatorHash()) },
+});
+execFileSync(process.execPath, [join('node_modules', 'typescript', 'bin', 'tsc'), '--noCheck'], { stdio: 'inherit' });

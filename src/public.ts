@@ -1,0 +1,26 @@
+/** The classes and types that every entry point exports. */
+export type { ArrayOf, DType } from './core/dtype.ts';
+export {
+  AbortError,
+  ArgumentError,
+  DataLostError,
+  DeviceError,
+  DeviceLostError,
+  DeviceUnavailableError,
+  DisposedError,
+  DTypeError,
+  FileError,
+  IndexError,
+  ModelError,
+  OutOfMemoryError,
+  RidgepointError,
+  ShapeError,
+} from './core/errors.ts';
+export type { Alternative, ExplainedStep, Explanation } from './dispatch/explanation.ts';
+export type { Strategy, Weights } from './dispatch/strategy.ts';
+export type { Ridgepoint } from './library.ts';
+export type { TensorValues } from './runtime/arrays.ts';
+export type { ReadOptions, WaitOptions } from './runtime/handle.ts';
+export type { Options } from './runtime/options.ts';
+export { Tensor } from './runtime/tensor.ts';
+export type { Profile } from './tune/profile.ts';

@@ -1,0 +1,251 @@
+/**
+ * One run of a placed plan. It stays synchronous for as long as the devices do, and changes no node until every step
+ * has succeeded and the values are out, so that after a failure the same graph can run again elsewhere.
+ */
+import type { HostBuffer } from '../core/host-buffer.ts';
+import { type Awaitable, andThen, inSequence, pace } from '../core/pacing.ts';
+import type { DeviceBuffer } from '../devices/device.ts';
+import type { Decision } from '../dispatch/decision.ts';
+import type { Seat } from '../dispatch/seat.ts';
+import type { Node } from '../graph/node.ts';
+import type { PlannedStep } from '../graph/plan.ts';
+import { TINY_BYTES } from '../memory/memory.ts';
+import { Storage } from '../memory/storage.ts';
+import type { Binding } from '../tune/binding.ts';
+import type { Engine } from './engine.ts';
+import { checkIndices, holding, launch } from './launching.ts';
+import type { Request } from './request.ts';
+
+const NO_SCALARS: readonly number[] = [];
+/** Below this, finding an array's address costs more than copying into it. */
+const LEAST_DIRECT_BYTES = 1024;
+/** A result that is not kept holds on to its inputs, so they may be only this many times its size. */
+const MOST_DIRECT_RETENTION = 4;
+
+export class Execution {
+  readonly decision: Decision;
+  /** The step that was running when something failed. */
+  suspect: Binding | undefined = undefined;
+  /** It compiled or waited for memory, so its duration says nothing about the devices. */
+  isCold = false;
+  readonly #engine: Engine;
+  readonly #nodes: readonly Node[];
+  readonly #request: Request;
+  /** By node: its buffer, which this execution retains, and the steps and results that have yet to use it. */
+  readonly #buffers: (Storage | undefined)[];
+  readonly #readers: number[];
+  readonly #isDirect: boolean;
+
+  constructor(engine: Engine, decision: Decision, nodes: readonly Node[], request: Request) {
+    const { plan } = decision;
+    this.#engine = engine;
+    this.decision = decision;
+    this.#nodes = nodes;
+    this.#request = request;
+    this.#buffers = new Array(nodes.length);
+    this.#readers = plan.readers.slice();
+    for (let index = 0; index < plan.leaves.length; index++) {
+      const storage = nodes[plan.leaves[index]].stored as Storage;
+      storage.retain();
+      storage.uses++;
+      this.#buffers[plan.leaves[index]] = storage;
+    }
+    this.#isDirect = request.readsBack && plan.steps.length === 1 && this.#mayWriteDirectly();
+  }
+
+  run(): Awaitable<void> {
+    const ran = this.decision.seats.length > 1 ? this.#runInLanes() : this.#runFrom(0);
+    return ran === undefined ? this.#conclude() : ran.then(() => this.#conclude());
+  }
+
+  /** Gives each result its values. */
+  commit(): void {
+    const { results } = this.decision.plan;
+    for (let index = 0; index < results.length; index++) {
+      const node = this.#nodes[results[index].node];
+      if (node.stored !== undefined || node.handles + node.consumers === 0) continue;
+      node.record = this.decision;
+      if (this.#isDirect) continue;
+      const storage = this.#buffers[results[index].buffer] as Storage;
+      this.#engine.memory.watch(storage);
+      node.resolve(storage);
+    }
+  }
+
+  release(): void {
+    for (let index = 0; index < this.#buffers.length; index++) this.#buffers[index]?.release();
+  }
+
+  /**
+   * Copying a cheap result out costs as much as computing it, so it is computed straight into the caller's array and
+   * not kept. If it is needed again, it is recomputed once, and from then on this structure of graph keeps its result.
+   */
+  #mayWriteDirectly(): boolean {
+    const { plan, seats } = this.decision;
+    const [{ step, output, inputs }] = plan.steps;
+    const bytes = plan.bytes[output];
+    if (bytes < LEAST_DIRECT_BYTES || seats[0].space.device || (step.kind !== 'map' && step.kind !== 'rows'))
+      return false;
+    const isWanted = plan.results.some(({ node, buffer }) => buffer !== output || plan.sketches[node].wanted);
+    return !isWanted && inputs.reduce((sum, input) => sum + plan.bytes[input], 0) <= MOST_DIRECT_RETENTION * bytes;
+  }
+
+  #runFrom(first: number): Promise<void> | undefined {
+    const { length } = this.decision.bindings;
+    for (let index = first; index < length; index++) {
+      const wait = this.#runStep(index) ?? (index + 1 < length ? pace() : undefined);
+      if (wait !== undefined) return wait.then(() => this.#runFrom(index + 1));
+    }
+    return undefined;
+  }
+
+  /** Each device works through its own steps, and waits only for the ones that they read. */
+  async #runInLanes(): Promise<void> {
+    const { plan, bindings } = this.decision;
+    const lanes = new Map<object, Promise<void>>();
+    const made = new Map<number, Promise<void>>();
+    // Queues that only take orders are fed before the host starts on work of its own.
+    const hostTurn = Promise.resolve().then();
+    plan.steps.forEach(({ inputs, output }, index) => {
+      const { station } = bindings[index];
+      const before = [
+        lanes.get(station) ?? (station.device.info.chip === 'host' ? hostTurn : undefined),
+        ...inputs.map((input) => made.get(input)),
+      ];
+      const done = Promise.all(before)
+        .then(() => pace())
+        .then(() => this.#runStep(index));
+      lanes.set(station, done);
+      made.set(output, done);
+    });
+    // Buffers may be released only once nothing is running.
+    const failure = (await Promise.allSettled(made.values())).find((result) => result.status === 'rejected');
+    if (failure) throw failure.reason;
+  }
+
+  #runStep(index: number): Promise<void> | undefined {
+    const binding = this.decision.bindings[index];
+    const planned = this.decision.plan.steps[index];
+    this.#request.throwIfAborted();
+    try {
+      const launched = this.#launch(binding, planned);
+      if (launched === undefined) return this.#consume(planned);
+      return (launched as Promise<void>).then(
+        () => this.#consume(planned),
+        (error) => this.#blame(binding, error),
+      );
+    } catch (error) {
+      return this.#blame(binding, error);
+    }
+  }
+
+  #blame(binding: Binding, error: unknown): never {
+    this.suspect ??= binding;
+    throw error;
+  }
+
+  #launch(binding: Binding, planned: PlannedStep): Awaitable<void> {
+    const { memory, platform } = this.#engine;
+    const { station, routine } = binding;
+    const scalars = planned.scalars.length === 0 ? NO_SCALARS : planned.scalars.map((node) => this.#nodes[node].value);
+    const output = new Storage(this.decision.plan.bytes[planned.output], undefined);
+    output.isComputed = true;
+    output.retain();
+    this.#buffers[planned.output] = output;
+    const direct = this.#isDirect ? this.#request.openTarget(platform) : undefined;
+
+    if (
+      routine !== undefined &&
+      station.space.device === undefined &&
+      routine.forms.length + routine.scratch.length === 0 &&
+      !planned.indexed
+    ) {
+      const buffers = this.#hostBuffers(planned, output, direct);
+      if (buffers) return station.device.launch(routine, buffers, scalars, this.#starting(binding, scalars));
+    }
+    this.isCold ||= routine === undefined;
+    const inputs = planned.inputs.map((input) => this.#buffers[input] as Storage);
+    const launching = { station, inputs, scalars, starting: () => this.#starting(binding, scalars) };
+    const checked = planned.indexed && checkIndices(memory, planned, inputs);
+    return andThen(checked, () =>
+      andThen(binding.compile(), (compiled) => launch(memory, launching, compiled, output, direct)),
+    );
+  }
+
+  /** The buffers of a launch on the host that needs nothing moved, locked or pooled, as tiny ones do not. */
+  #hostBuffers({ inputs }: PlannedStep, output: Storage, direct: HostBuffer | undefined): DeviceBuffer[] | undefined {
+    if (direct === undefined && output.byteLength >= TINY_BYTES) return undefined;
+    const buffers = new Array<DeviceBuffer>(inputs.length + 1);
+    for (let index = 0; index < inputs.length; index++) {
+      const { own } = this.#buffers[inputs[index]] as Storage;
+      if (own === undefined) return undefined;
+      buffers[index + 1] = own;
+    }
+    if (direct === undefined) output.own = this.#engine.memory.allocateHost(output.byteLength);
+    buffers[0] = direct ?? (output.own as HostBuffer);
+    return buffers;
+  }
+
+  #starting(binding: Binding, scalars: readonly number[]): ((ms: number) => void) | undefined {
+    const { history, activity } = this.#engine;
+    const isTimed = binding.count() || this.#request.isTimed;
+    const ticket = history.note(binding, isTimed ? activity.readClock() : activity.lastClockMs);
+    if (!isTimed) return undefined;
+    binding.scalars = scalars;
+    this.#engine.tuner.notice(binding);
+    const { candidate } = binding;
+    return (ms) => {
+      history.measured(ticket, ms);
+      // Another process's share of the card is no property of the kernel.
+      if (candidate === binding.candidate && (binding.station as Seat).contentionMs === 0) binding.record(ms);
+    };
+  }
+
+  #consume({ inputs, operands }: PlannedStep): undefined {
+    for (let index = 0; index < operands.length; index++) {
+      const node = inputs[operands[index]];
+      this.#engine.noteOperand(this.#buffers[node] as Storage, this.#nodes[node]);
+    }
+    for (let index = 0; index < inputs.length; index++) {
+      const input = inputs[index];
+      if (--this.#readers[input] > 0) continue;
+      this.#buffers[input]?.release();
+      this.#buffers[input] = undefined;
+    }
+    return undefined;
+  }
+
+  #conclude(): Awaitable<void> {
+    const { plan, seats } = this.decision;
+    const request = this.#request;
+    if (this.#isDirect) return undefined;
+    if (request.readsBack) {
+      // The root is traced last, so it is the last result.
+      const storage = this.#buffers[plan.results[plan.results.length - 1].buffer] as Storage;
+      const delivered = this.#engine.deliver(storage, request);
+      return seats.length > 1 ? andThen(delivered, () => this.#finish()) : delivered;
+    }
+    return andThen(
+      inSequence(plan.results.length, (index) => this.#honourPin(index)),
+      () => this.#finish(),
+    );
+  }
+
+  #honourPin(index: number): Awaitable<unknown> {
+    const { memory, fleet } = this.#engine;
+    const { results, sketches } = this.decision.plan;
+    const { pin } = sketches[results[index].node];
+    const seat = pin === undefined ? undefined : fleet.find(pin);
+    const storage = this.#buffers[results[index].buffer] as Storage;
+    if (!seat || this.#request.excluded?.includes(seat)) return undefined;
+    return holding(memory, [storage], () => memory.fetch(storage, seat.space));
+  }
+
+  #finish(): Awaitable<void> {
+    const { seats, bindings } = this.decision;
+    return inSequence(seats.length, (index) => {
+      this.suspect = bindings.findLast(({ station }) => station === seats[index]);
+      return seats[index].device.finish();
+    });
+  }
+}
