@@ -26,10 +26,35 @@ export function writeCompute(writer: Writer, instruction: Compute): void {
     for (const [lane, target] of targets.entries()) {
       const inputs = sources.map((source) => source[lane]);
       const mnemonic = mnemonicOf(writer, op, operands[0].type, result.type);
-      if (mnemonic) writer.line(mnemonic, target, ...inputs);
+      const divisor = op === 'div' || op === 'rem' ? operands[1].constant : undefined;
+      if (divisor !== undefined && divisor > 0 && !result.type.startsWith('f'))
+        writeConstantDivision(writer, instruction, divisor);
+      else if (op === 'div' && operands[0].constant === 1 && result.type.startsWith('f'))
+        writer.line(`rcp.rn.${result.type}`, target, inputs[1]);
+      else if (mnemonic) writer.line(mnemonic, target, ...inputs);
       else writeSequence(writer, instruction, target, inputs);
     }
   }
+}
+
+/**
+ * The assembler would divide in full. A dividend of w bits has its top bit clear, so with s = ⌈log₂ divisor⌉, its
+ * product with ⌈2^(w − 1 + s) / divisor⌉ is close enough for the quotient to be exact (Granlund and Montgomery).
+ */
+function writeConstantDivision(writer: Writer, { op, result, operands }: Compute, divisor: number): void {
+  const bits = writer.bitsOf(result.type);
+  const width = bits === 'b64' ? 64 : 32;
+  const [target, dividend] = [writer.scalar(result), writer.scalar(operands[0])];
+  const shift = divisor === 1 ? 0 : (divisor - 1).toString(2).length;
+  if (divisor === 2 ** shift) {
+    if (op === 'div') writer.line(`shr.u${width}`, target, dividend, shift);
+    else writer.line(`and.${bits}`, target, dividend, divisor - 1);
+    return;
+  }
+  const reciprocal = (1n << BigInt(width - 1 + shift)) / BigInt(divisor) + 1n;
+  writer.line(`mul.hi.u${width}`, target, dividend, `0x${reciprocal.toString(16)}`);
+  writer.line(`shr.u${width}`, target, target, shift - 1);
+  if (op === 'rem') writer.line(`mad.lo.s${width}`, target, target, -divisor, dividend);
 }
 
 /** The single instruction that does `op`, where there is one. */

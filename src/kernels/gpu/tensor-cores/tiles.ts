@@ -19,8 +19,8 @@ const BAND_ROWS = 2048;
  */
 const K_PER_CHUNK_STAGE = 160;
 const MAX_CHUNK_STAGES = 4;
-/** Fragments whose results are all computed before any is stored, so that their loads overlap. */
-const FRAGMENTS_PER_STORE = 4;
+/** Results computed before any is stored: more overlap their loads, fewer save registers. */
+const RESULTS_PER_STORE = 16;
 
 /** A product whose operands have been given places. */
 export interface PlacedProduct extends Product {
@@ -136,6 +136,14 @@ export function tapAt({ size: taps, dilation, stagesPerTap }: Window, stage: Val
   };
 }
 
+/** One of a thread's rows, or one vector of its columns. Only scaled operands have the last two. */
+interface Line {
+  readonly position: Value;
+  readonly isInside: Value;
+  readonly unscale: Value;
+  readonly losses: Value;
+}
+
 /** A warp's fragments: a grid of them, whose rows lie 16 apart and columns 8 apart. */
 export class Accumulator {
   /** What the tensor cores add to. */
@@ -167,54 +175,57 @@ export class Accumulator {
     }
   }
 
-  /** `origin` is the warp's first point, and `lane` the thread's position in the warp. */
-  store([batch, firstRow, firstColumn]: Point, lane: Value): void {
+  /** The point is the warp's first, and `lane` is the thread's position in the warp. */
+  store([batch, top, left]: Point, lane: Value): void {
     const builder = this.#builder;
     const { counts, lanes, epilogue, scaling } = this.#tiles;
-    const [top, left] = [firstRow.add(lane.div(4)), firstColumn.add(lane.rem(4).mul(2))];
-    const isDoubtful = builder.variable(builder.constant('bool', 0));
-    let stores: (() => void)[] = [];
-    const flush = (): void => {
-      for (const store of stores) store();
-      stores = [];
+    const [firstRow, firstColumn] = [top.add(lane.div(4)), left.add(lane.rem(4).mul(2))];
+    // Lines outside compute a neighbour's epilogue and drop it, which leaves only the store to a branch.
+    const lineAt = (operand: number, wanted: Value, last: Value): Line => {
+      const position = wanted.min(last);
+      const point = [batch, builder.index(0), builder.index(0)].with(1 + operand, position);
+      const tables = scaling?.tables[operand];
+      const [unscale, losses] = tables
+        ? [tables.unscales, tables.losses].map((site) => loadAt(site, point, lanes))
+        : [];
+      return { position, isInside: wanted.le(last), unscale, losses };
     };
-    for (const across of range(this.fragments[0].length)) {
-      for (const down of range(this.fragments.length)) {
-        for (let first = 0; first < 4; first += lanes) {
-          const [row, column] = [top.add(16 * down + 8 * (first >> 1)), left.add(8 * across + (first % 2))];
-          const isInside = row.lt(counts.m).and(column.lt(counts.n));
-          // Points outside compute a neighbour's epilogue and drop it, which leaves only the store to a branch.
-          const point = [batch, row.min(counts.m.sub(1)), column.min(counts.n.sub(lanes))];
-          const parts = [this.fragments, ...(this.#earlier ? [this.#earlier] : [])].map((grid) =>
-            builder.pack(lanesOf(grid[down][across]).slice(first, first + lanes)),
-          );
-          const { value, isSure } = this.#unscale(parts, point);
-          if (isSure) isDoubtful.set(isDoubtful.or(isInside.and(isSure.not().anyLane())));
-          const result = resultAt(epilogue, point, lanes, value);
-          stores.push(() => builder.branch(isInside, () => storeAt(epilogue.output, point, result)));
-        }
-        if (stores.length * lanes >= 4 * FRAGMENTS_PER_STORE) flush();
+    const rows = range(2 * this.fragments.length).map((row) => lineAt(0, firstRow.add(8 * row), counts.m.sub(1)));
+    const isDoubtful = builder.variable(builder.constant('bool', 0));
+    const stores: (() => void)[] = [];
+    const columns = 2 * this.fragments[0].length;
+    for (let at = 0; at < columns; at += lanes) {
+      const column = lineAt(1, firstColumn.add(8 * (at >> 1) + (at % 2)), counts.n.sub(lanes));
+      for (const [down, row] of rows.entries()) {
+        const first = 2 * (down % 2) + (at % 2);
+        const parts = [this.fragments, ...(this.#earlier ? [this.#earlier] : [])].map((grid) =>
+          builder.pack(lanesOf(grid[down >> 1][at >> 1]).slice(first, first + lanes)),
+        );
+        const [point, isInside] = [[batch, row.position, column.position], row.isInside.and(column.isInside)];
+        const { value, isSure } = this.#unscale(parts, row, column);
+        if (isSure) isDoubtful.set(isDoubtful.or(isInside.and(isSure.not().anyLane())));
+        const result = resultAt(epilogue, point, lanes, value);
+        stores.push(() => builder.branch(isInside, () => storeAt(epilogue.output, point, result)));
       }
+      if (stores.length * lanes >= RESULTS_PER_STORE || at + lanes === columns)
+        for (const store of stores.splice(0)) store();
     }
-    flush();
     if (scaling) builder.branch(isDoubtful, () => builder.store(scaling.flag, 0, builder.constant('i32', 1)));
   }
 
   /** The product from its partial sums, and whether it is known to keep the error bound. */
-  #unscale(parts: readonly Value[], point: Point): { value: Value; isSure?: Value } {
-    const { scaling, lanes, window, method } = this.#tiles;
+  #unscale(parts: readonly Value[], row: Line, column: Line): { value: Value; isSure?: Value } {
+    const { scaling, window, method } = this.#tiles;
     const sum = parts.reduce((total, part) => total.add(part));
     if (!scaling) return { value: sum };
-    const [a, b] = scaling.tables;
-    const unscale = loadAt(a.unscales, point, lanes).mul(loadAt(b.unscales, point, lanes));
-    const losses = loadAt(a.losses, point, lanes).add(loadAt(b.losses, point, lanes));
+    const unscale = row.unscale.mul(column.unscale);
     let magnitude = parts.map((part) => part.abs()).reduce((total, part) => total.add(part));
     // A convolution's bound goes by the largest sum in the image and channel, so a neighbour's will do.
     if (window) magnitude = lanesOf(magnitude).reduce((most, lane) => most.maxNaN(lane));
     // A split turns infinity into NaN by itself.
     if (method === 'rounded') magnitude = magnitude.fma(0, magnitude);
     // A line of zeros has an inverse scale of zero: its outputs are exact whatever the other line lost.
-    const margin = losses.fma(scaling.magnitudePerLoss.neg(), magnitude).mul(unscale);
+    const margin = row.losses.add(column.losses).fma(scaling.magnitudePerLoss.neg(), magnitude).mul(unscale);
     return { value: sum.mul(unscale), isSure: margin.ge(0) };
   }
 }
