@@ -120,8 +120,10 @@ export function cast(x: Dense, dtype: string): Dense {
 /** A number takes the dtype of the tensor beside it, unless that is an integer type that cannot hold it. */
 export function operandFor(operand: Dense | number, beside: string): Dense {
   if (typeof operand !== 'number') return operand;
-  const result = blank([], isFloat(beside) || convert(operand, beside) === operand ? beside : 'f32');
-  result.values[0] = convert(operand, result.dtype);
+  const own = beside === 'bool' ? 'i32' : beside;
+  const result = blank([], isFloat(own) || convert(operand, own) === operand ? own : 'f32');
+  // Beside a half it keeps the precision of f32, as in PyTorch.
+  result.values[0] = convert(operand, result.dtype.endsWith('16') ? 'f32' : result.dtype);
   return result;
 }
 

@@ -72,10 +72,10 @@ export function take(x: Dense, indices: Dense, along = 0): Dense {
   return reshape(gather(x, offsets), x.shape.toSpliced(axis, 1, ...indices.shape));
 }
 
-export function pad(x: Dense, widths: number[][], fill = 0): Dense {
+export function pad(x: Dense, widths: number[][], { value = 0 } = {}): Dense {
   const outside = (count: number) => steps(count, Number.NaN);
   const offsets = offsetsOf(x).map((all, axis) => [...outside(widths[axis][0]), ...all, ...outside(widths[axis][1])]);
-  return gather(x, offsets, fill);
+  return gather(x, offsets, value);
 }
 
 /** For parts that hold their values exactly in the promoted dtype. */
