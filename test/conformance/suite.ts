@@ -79,7 +79,7 @@ class Subject {
   #open(round: number, options = {}) {
     const probed = probe(this.#device, round);
     const platform = { ...nodePlatform, backends: { [this.info.kind]: () => [probed.device] } };
-    return { probed, runtime: createRuntimeOn(platform, { devices: [this.info.id], tuning: false, ...options }) };
+    return { probed, runtime: createRuntimeOn(platform, { devices: [this.info.id], tuning: 'off', ...options }) };
   }
 
   #expected(inputs, compute) {
