@@ -1,13 +1,15 @@
 /** Evaluates a formula, a vector at a time, at points of its domain. */
 import type { Formula } from '../../graph/step.ts';
 import type { Builder } from '../../ir/builder.ts';
-import type { Memory } from '../../ir/kernel.ts';
+import { ELEMENT_BYTES, type Memory } from '../../ir/kernel.ts';
 import type { Value, ValueLike } from '../../ir/value.ts';
 import { decode } from '../../ops/storage.ts';
 import { evaluateTerm, type LeafTerm } from '../formula.ts';
 import type { Bound, FormulaSpec, LayoutSpec } from '../launch.ts';
 import type { CpuTarget } from '../target.ts';
 import { type Address, advance, laneNumbers, loadAlong, type Span, storeAlong } from './access.ts';
+
+const LINE_BYTES = 64;
 
 /** Terms already generated, by position. */
 export type Known = ReadonlyMap<number, Value>;
@@ -80,6 +82,16 @@ export class Cursor {
 
   write({ memory, layout }: Required<Track>, vector: Vector, value: Value, streaming = false): void {
     storeAlong(memory, this.address(layout), layout.strides[vector.axis], value, vector, streaming);
+  }
+
+  /** Asks for the cache lines of the next `length` elements of each track that is contiguous along `axis`. */
+  prefetch(tracks: readonly Partial<Track>[], axis: number, length: number): void {
+    for (const { memory, layout } of tracks) {
+      if (!memory || layout?.strides[axis].constant !== 1) continue;
+      const { index, offset } = this.address(layout);
+      const perLine = LINE_BYTES / ELEMENT_BYTES[memory.element];
+      for (let at = 0; at < length; at += perLine) index.builder.prefetch(memory, index, offset + at);
+    }
   }
 
   /** The last term, given the anchor's value here. It is not yet encoded for storing. */

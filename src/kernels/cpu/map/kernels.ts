@@ -34,13 +34,15 @@ export interface RowsSpec extends MapSpec {
   readonly streaming: boolean;
 }
 
-function fillRow(spec: Bound<RowsSpec>, row: Cursor, columns: Interval): void {
+function fillRow(spec: Bound<RowsSpec>, row: Cursor, columns: Interval, nextRow?: (at: Cursor) => Cursor): void {
   const { output, dtype, lanes, unroll, streaming } = spec;
   const axis = spec.axes.length - 1;
   const vector = { axis, lanes };
   const known = row.hoisted([axis], vector);
   sweep(columns, lanes, unroll, (column, vectors) => {
     const first = row.moved(axis, column);
+    if (vectors > 1)
+      nextRow?.(first).prefetch([...row.formula.leaves, ...(streaming ? [] : [output])], axis, vectors * lanes);
     const cursors = range(vectors).map((copy) => first.moved(axis, copy * lanes));
     const results = column.builder.interleave(vectors, (copy) =>
       encode(cursors[copy].result(vector, undefined, known), dtype),
@@ -96,6 +98,9 @@ export function mapSquares(builder: Builder, spec: Bound<SquaresSpec>): void {
   });
 }
 
+/** The hardware follows a long row by itself, but each short row of a tile would start with misses. */
+const PREFETCHED_ROWS = 2;
+
 export interface StagedSpec extends SquaresSpec, RowsSpec {
   /** For each turned load, a tile per thread with rows `pitch` apart. */
   readonly stages: readonly BufferSlot[];
@@ -122,13 +127,17 @@ export function mapStaged(builder: Builder, spec: Bound<StagedSpec>): void {
         const top = plane.moved(axis, column);
         sweep(rows, lanes, 1, (row) => {
           const corner = top.moved(partner, row);
+          for (const next of stepsFrom(corner.moved(axis, lanes), axis, lanes))
+            next.prefetch([formula.leaves[term]], partner, 1);
           const square = loadTurned(spec, corner, term);
           for (const [line, cursor] of stepsFrom(corner, partner, lanes).entries())
             cursor.write(stages[at], { axis, lanes }, square[line]);
         });
       });
     });
-    forEachIn(box[partner], (row) => fillRow(spec, plane.reading(staged).moved(partner, row), columns));
+    forEachIn(box[partner], (row) =>
+      fillRow(spec, plane.reading(staged).moved(partner, row), columns, (at) => at.moved(partner, PREFETCHED_ROWS)),
+    );
   });
 }
 

@@ -40,6 +40,8 @@ const MIN_SQUARE = 4;
 const MIN_STAGED_SIDE = 32;
 /** A stage's pitch is an odd multiple of this, which spreads its rows over the cache's sets. */
 const STAGE_SKEW = 16;
+/** The lanes of the widest register. */
+const ALIGNED_ELEMENTS = 16;
 
 export const DEFAULT_MAP_SCHEDULE: MapSchedule = { ...DEFAULT_SHARING, unroll: 4, streaming: false, stage: 256 };
 
@@ -144,21 +146,32 @@ export function writeMap(writer: ProgramWriter, piece: Piece, output: number, sc
   writer.launches.push(launch());
 }
 
+/** Only stores that start on a multiple of their size can bypass the cache, and mixing the two kinds is slow. */
+function isAligned({ target: { strides, offset } }: Piece): boolean {
+  return (
+    strides.at(-1) === 1 && [offset, ...strides.slice(0, -1)].every((distance) => distance % ALIGNED_ELEMENTS === 0)
+  );
+}
+
 export function mapRecipes(step: MapStep, target: CpuTarget): Iterable<Recipe> {
-  const { length, dtype } = step.output;
-  const isTransposed = step.pieces.some((piece) => partnerAxis(piece) !== undefined);
-  const leavesCache = length * BYTES[dtype] > target.cacheBytes[1];
-  const own = isTransposed
-    ? { stage: leavesCache ? [128, 0, 512] : [] }
-    : { streaming: leavesCache ? [true] : [], unroll: [2, 8, 1] };
+  const { output, inputs, pieces } = step;
+  const [written, ...read] = [output, ...inputs].map(({ length, dtype }) => length * BYTES[dtype]);
+  const [, nearCache, lastCache] = target.cacheBytes;
+  const mayStream = written > nearCache && pieces.every(isAligned);
+  // An output that would push itself out of the last cache may as well skip it, and save reading each line first.
+  const streaming = mayStream && read.reduce((sum, bytes) => sum + Math.min(bytes, written), written) > 0.9 * lastCache;
+  const isTransposed = pieces.some((piece) => partnerAxis(piece) !== undefined);
+  const choices = {
+    streaming: mayStream ? [true, false] : [],
+    stage: isTransposed && written > nearCache ? [128, 0] : [],
+    unroll: !isTransposed && output.length > TILE_GRANULE ? [2, 8] : [],
+    ...sharingChoices(output.length, target),
+  };
+  const write = (writer: ProgramWriter, schedule: MapSchedule): void => {
+    for (const piece of pieces) writeMap(writer, piece, 0, schedule);
+  };
+  const name = isTransposed ? 'map.transposed' : 'map';
   return recipesOf<MapSchedule>(step, target, [
-    {
-      name: isTransposed ? 'map.transposed' : 'map',
-      initial: DEFAULT_MAP_SCHEDULE,
-      choices: { ...(length > TILE_GRANULE && own), ...sharingChoices(length, target) },
-      write: (writer, schedule) => {
-        for (const piece of step.pieces) writeMap(writer, piece, 0, schedule);
-      },
-    },
+    { name, initial: { ...DEFAULT_MAP_SCHEDULE, streaming }, choices, write },
   ]);
 }
