@@ -60,6 +60,13 @@ export class Cursor {
     return new Cursor(this.formula, addresses);
   }
 
+  /** This point and those that follow it along `axis`. */
+  steps(axis: number, count: number): Cursor[] {
+    const cursors: Cursor[] = [this];
+    while (cursors.length < count) cursors.push(cursors[cursors.length - 1].moved(axis, 1));
+    return cursors;
+  }
+
   /** The same point, for a formula whose leaves are all among this cursor's leaves and tracks. */
   reading(formula: Bound<FormulaSpec>): Cursor {
     return new Cursor(formula, this.#addresses);

@@ -33,9 +33,9 @@ import { cyclesPerPoint } from './cost.ts';
 import { Cursor, lanesFor } from './cursor.ts';
 import { type Family, type ProgramWriter, recipesOf, sharingChoices } from './program-writer.ts';
 import { fold, levelsFor, mergeAll, type Reducer } from './reduce/fold.ts';
-import type { TrackSpec } from './reduce/kernels.ts';
 import type { Reduction } from './reduce/plan.ts';
 import { reductionFamily } from './reduce/recipes.ts';
+import type { TrackSpec } from './reduce/spec.ts';
 import { splice, withStrides } from './reduce/terms.ts';
 import { range } from './shuffles.ts';
 import {

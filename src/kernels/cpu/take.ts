@@ -46,20 +46,24 @@ function take(builder: Builder, { source, indices, output, length, axes, lanes, 
   const [planes, picks, columns] = boxOfTask(builder, axes);
   const [count, inner] = [axes[1].extent, axes[2].extent];
   const last = length.sub(1);
-  const lookUp = (pick: Value, offset = 0): Value => {
-    const given = builder.load(indices, pick, { offset }).convert('index');
+  const lookUp = (pick: Value): Value => {
+    const given = builder.load(indices, pick).convert('index');
     return given.lt(0).select(given.add(length).max(0), given.min(last));
   };
   const copy = (from: Value, to: Value, vectors: number): void => {
     const offsets = range(vectors).map((vector) => vector * lanes);
     for (const offset of offsets) builder.store(output, to, builder.load(source, from, { lanes, offset }), { offset });
   };
-  forEachIn(planes, (plane) => {
-    const [sourceRow, outputRow] = [plane.mul(length), plane.mul(count)];
+  // Looking up an index costs more than moving one element, so several planes share it.
+  sweep(planes, 1, inner.constant === 1 && !planes.isSingle ? UNROLL : 1, (first, together) => {
+    const rows = range(together).map((plane) => [first.add(plane).mul(length), first.add(plane).mul(count)]);
     forEachIn(picks, (pick) => {
-      const [from, to] = [sourceRow.add(lookUp(pick)).mul(inner), outputRow.add(pick).mul(inner)];
-      if (inner.constant === 1) copy(from, to, 1);
-      else sweep(columns, lanes, unroll, (at, vectors) => copy(from.add(at), to.add(at), vectors));
+      const picked = lookUp(pick);
+      for (const [sourceRow, outputRow] of rows) {
+        const [from, to] = [sourceRow.add(picked).mul(inner), outputRow.add(pick).mul(inner)];
+        if (inner.constant === 1) copy(from, to, 1);
+        else sweep(columns, lanes, unroll, (at, vectors) => copy(from.add(at), to.add(at), vectors));
+      }
     });
   });
 }
@@ -70,7 +74,7 @@ function writeTake(writer: ProgramWriter, step: TakeStep, schedule: Sharing): vo
   const inner = sliceBytes / ELEMENT_BYTES[element];
   const shape = [step.outer, step.output.length / step.outer / step.inner, inner];
   const cycles = LOOKUP_CYCLES / inner + (2 * ELEMENT_BYTES[element]) / BYTES_PER_CYCLE;
-  const tile = growTile(shape, [2, 1, 0], pointsPerTask(cycles, schedule), [1, 1, TILE_GRANULE]);
+  const tile = growTile(shape, [2, 1, 0], pointsPerTask(cycles, schedule), [inner === 1 ? UNROLL : 1, 1, TILE_GRANULE]);
   const lanes = lanesWithin(inner, writer.target.vectorBytes / Math.max(4, ELEMENT_BYTES[element]));
   const spec: TakeSpec = {
     source: buffer(1 + step.source, element),

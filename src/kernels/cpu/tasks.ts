@@ -12,8 +12,8 @@ import { type Bound, fixed, type LaunchOptions, size, type ValueSlot } from '../
 import type { CpuTarget } from '../target.ts';
 import { type Cursor, coordinatesOf } from './cursor.ts';
 
-/** About 30 µs: short enough to balance threads and to yield often, long enough to hide the cost of claiming a task. */
-const TASK_CYCLES = 100_000;
+/** About 15 µs: short enough to balance threads and to yield often, long enough to hide the cost of claiming a task. */
+const TASK_CYCLES = 50_000;
 /** Cutting a contiguous axis at multiples of this keeps two tasks out of one cache line. */
 export const TILE_GRANULE: number = 64;
 

@@ -64,15 +64,9 @@ export interface SquaresSpec extends MapSpec {
   readonly turned: readonly number[];
 }
 
-function stepsFrom(corner: Cursor, axis: number, count: number): Cursor[] {
-  const cursors = [corner];
-  while (cursors.length < count) cursors.push(cursors[cursors.length - 1].moved(axis, 1));
-  return cursors;
-}
-
 /** The rows of a square of one operand, not yet decoded. It is loaded by columns, and turned in registers. */
 function loadTurned({ formula, axes, partner, lanes }: Bound<SquaresSpec>, corner: Cursor, term: number): Value[] {
-  const columns = stepsFrom(corner, axes.length - 1, lanes);
+  const columns = corner.steps(axes.length - 1, lanes);
   return transpose(columns.map((column) => column.read(formula.leaves[term] as Track, { axis: partner, lanes })));
 }
 
@@ -83,7 +77,7 @@ export function mapSquares(builder: Builder, spec: Bound<SquaresSpec>): void {
   const vector = { axis, lanes };
   const fillSquare = (corner: Cursor, shared: Known): void => {
     const squares = turned.map((term) => loadTurned(spec, corner, term));
-    for (const [row, cursor] of stepsFrom(corner, partner, lanes).entries()) {
+    for (const [row, cursor] of corner.steps(partner, lanes).entries()) {
       const known = new Map(shared);
       for (const [at, term] of turned.entries()) known.set(term, decode(squares[at][row], formula.terms[term].dtype));
       cursor.write(output, vector, encode(cursor.result(vector, undefined, known), dtype));
@@ -127,10 +121,10 @@ export function mapStaged(builder: Builder, spec: Bound<StagedSpec>): void {
         const top = plane.moved(axis, column);
         sweep(rows, lanes, 1, (row) => {
           const corner = top.moved(partner, row);
-          for (const next of stepsFrom(corner.moved(axis, lanes), axis, lanes))
+          for (const next of corner.moved(axis, lanes).steps(axis, lanes))
             next.prefetch([formula.leaves[term]], partner, 1);
           const square = loadTurned(spec, corner, term);
-          for (const [line, cursor] of stepsFrom(corner, partner, lanes).entries())
+          for (const [line, cursor] of corner.steps(partner, lanes).entries())
             cursor.write(stages[at], { axis, lanes }, square[line]);
         });
       });

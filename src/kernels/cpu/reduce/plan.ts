@@ -9,7 +9,7 @@ import { contiguous, type Layout } from '../../../core/layout.ts';
 import { roundUp, type Shape, sizeOf } from '../../../core/shape.ts';
 import type { Formula, ReduceStep, Term } from '../../../graph/step.ts';
 import { ELEMENT_TYPE, REGISTER_TYPE } from '../../../ops/storage.ts';
-import { buffer, fixed, formulaSpec, launchOf, layoutSpec, size } from '../../launch.ts';
+import { buffer, fixed, formulaSpec, launchOf, layoutSpec, size, type ValueSlot } from '../../launch.ts';
 import { tracksPosition } from '../../reducer.ts';
 import type { CpuTarget } from '../../target.ts';
 import { strideSlot } from '../access.ts';
@@ -30,7 +30,9 @@ import {
   TILE_GRANULE,
 } from '../tasks.ts';
 import { levelsFor } from './fold.ts';
-import { type LoopedSpec, type ReduceSpec, reduceLooped, reduceShort, type TrackSpec } from './kernels.ts';
+import { type LoopedSpec, reduceLooped } from './looped.ts';
+import { reduceShort } from './short.ts';
+import type { ReduceSpec, TrackSpec } from './spec.ts';
 import { keptTerms, splice, withStrides } from './terms.ts';
 
 export interface Reduction extends Pick<ReduceStep, 'kind' | 'outer' | 'inner' | 'formula' | 'perElement'> {
@@ -149,8 +151,13 @@ function tileOf(reduction: Reduction, { direction, axis, lanes }: Orientation, s
   return growTile(shape, outerOrder, points, row);
 }
 
-function track(position: number, dtype: Term['dtype'], layout: Layout): TrackSpec {
-  return { memory: buffer(position, ELEMENT_TYPE[dtype], true), layout: layoutSpec(layout, strideSlot) };
+function track(
+  position: number,
+  dtype: Term['dtype'],
+  layout: Layout,
+  toSlot: typeof strideSlot = strideSlot,
+): TrackSpec {
+  return { memory: buffer(position, ELEMENT_TYPE[dtype], true), layout: layoutSpec(layout, toSlot) };
 }
 
 function commonSpec(reduction: Reduction, { direction, axis, lanes }: Orientation, tile: Shape): ReduceSpec {
@@ -165,6 +172,8 @@ function commonSpec(reduction: Reduction, { direction, axis, lanes }: Orientatio
       ? { layout: layoutSpec(counted) }
       : { memory: buffer(reduction.positions, 'i32'), layout: layoutSpec(formula[0] as Layout, strideSlot) };
   const strides = perElement ? contiguous(shape).strides : [...contiguous(outer).strides, ...inner.map(() => 0)];
+  const outputSlot = (stride: number): ValueSlot =>
+    direction === 'short' && stride === sizeOf(inner) ? fixed(stride) : strideSlot(stride);
   const axes = axisSpecs(shape, tile);
   if (direction === 'short')
     for (const at of innerAxes) axes[at] = { extent: fixed(shape[at]), tile: fixed(shape[at]), parts: fixed(1) };
@@ -176,7 +185,7 @@ function commonSpec(reduction: Reduction, { direction, axis, lanes }: Orientatio
     vector: { axis, lanes },
     positions: reduceTermsOf(formula).some(({ op }) => tracksPosition(op)) ? positions : undefined,
     ordered: reduction.positions === undefined && innerOrder.every((at, order) => at === innerAxes[order]),
-    outputs: [track(reduction.output, formula[formula.length - 1].dtype, { strides, offset: 0 })],
+    outputs: [track(reduction.output, formula[formula.length - 1].dtype, { strides, offset: 0 }, outputSlot)],
     perElement,
   };
 }

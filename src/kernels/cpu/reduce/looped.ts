@@ -1,41 +1,21 @@
-/**
- * Reductions and row normalisations: one pass over the inner axes per reduce term, and one more for a result per element.
- *
- * Lanes run either along the last inner axis, and are merged after each pass, or across an outer axis, where each lane
- * is a row of its own.
- */
-import type { Term } from '../../../graph/step.ts';
 import type { Builder } from '../../../ir/builder.ts';
 import type { Value } from '../../../ir/value.ts';
-import { encode, REGISTER_TYPE } from '../../../ops/storage.ts';
-import type { Bound, BufferSlot, FormulaSpec, LayoutSpec, ValueSlot } from '../../launch.ts';
-import { identityOf, type Partial, tracksPosition } from '../../reducer.ts';
-import { Cursor, type Track, type Vector } from '../cursor.ts';
-import { interleaveColumns, range } from '../shuffles.ts';
-import { type AxisSpec, boxOfTask, type Side, sweep, walk } from '../tasks.ts';
+import type { Bound, ValueSlot } from '../../launch.ts';
+import { type Partial, tracksPosition } from '../../reducer.ts';
+import { Cursor, type Track } from '../cursor.ts';
+import { range } from '../shuffles.ts';
+import { boxOfTask, type Side, sweep, walk } from '../tasks.ts';
 import { fold, mergeAll, mergeLanes, type Reducer } from './fold.ts';
-
-type ReduceTerm = Extract<Term, { kind: 'reduce' }>;
-
-export interface TrackSpec {
-  readonly memory: BufferSlot;
-  readonly layout: LayoutSpec;
-}
-
-export interface ReduceSpec {
-  readonly formula: FormulaSpec;
-  readonly axes: readonly AxisSpec[];
-  /** Axes in the order of their loops, outermost first. */
-  readonly outer: readonly number[];
-  readonly inner: readonly number[];
-  readonly vector: Vector & { readonly count?: undefined };
-  /** What `argmax` and `argmin` report for each point. */
-  readonly positions?: { readonly memory?: BufferSlot; readonly layout: LayoutSpec };
-  readonly ordered: boolean;
-  /** The output; or, where tasks share a row, one buffer for each part of a partial result. */
-  readonly outputs: readonly TrackSpec[];
-  readonly perElement: boolean;
-}
+import {
+  movedAll,
+  type Point,
+  type ReduceSpec,
+  type ReduceTerm,
+  reducerOf,
+  reduceTerms,
+  resultAt,
+  type TrackSpec,
+} from './spec.ts';
 
 export interface LoopedSpec extends ReduceSpec {
   /** Vectors per trip of the innermost loop, and side by side across an outer axis. */
@@ -47,33 +27,6 @@ export interface LoopedSpec extends ReduceSpec {
   readonly partStrides?: readonly ValueSlot[];
   /** Costly terms that the pass of reduce term `by` leaves for later ones, in a row of scratch per thread. */
   readonly kept: readonly (TrackSpec & { readonly term: number; readonly by: number; readonly pitch: ValueSlot })[];
-}
-
-/** A point, with the terms generated so far that hold there. */
-interface Point {
-  readonly cursor: Cursor;
-  readonly known: Map<number, Value>;
-}
-
-function reduceTerms({ formula }: Bound<ReduceSpec>): [number, ReduceTerm][] {
-  return formula.terms.flatMap((term, position) => (term.kind === 'reduce' ? [[position, term]] : []));
-}
-
-function reducerOf(builder: Builder, spec: Bound<ReduceSpec>, { op, args }: ReduceTerm, first?: Value): Reducer {
-  const { dtype } = spec.formula.terms[args[0]];
-  const [worst, nowhere] = identityOf(op, dtype);
-  const value = builder.constant(REGISTER_TYPE[dtype], worst, spec.vector.lanes);
-  // Without a test for ties, a row that holds only the worst value never replaces the identity's position.
-  const identity = tracksPosition(op) ? [value, first ?? builder.constant('i32', nowhere, value.lanes)] : [value];
-  return { op, identity, ordered: spec.ordered };
-}
-
-function resultAt({ formula: { terms }, vector }: Bound<ReduceSpec>, { cursor, known }: Point): Value {
-  return encode(cursor.term(terms.length - 1, vector, known), terms[terms.length - 1].dtype);
-}
-
-function movedAll(points: readonly Point[], axis: number, by: Value | number): Point[] {
-  return points.map(({ cursor, known }) => ({ cursor: cursor.moved(axis, by), known: new Map(known) }));
 }
 
 /** The passes over the rows of one task. */
@@ -229,42 +182,4 @@ class RowPasses {
 
 export function reduceLooped(builder: Builder, spec: Bound<LoopedSpec>): void {
   new RowPasses(builder, spec).generate();
-}
-
-/** For many short rows: each lane holds one whole row in registers. The inner extents must be constants. */
-export function reduceShort(builder: Builder, spec: Bound<ReduceSpec>): void {
-  const { formula, outer, inner, vector, outputs } = spec;
-  const [output] = outputs;
-  const box = boxOfTask(builder, spec.axes);
-  const origin = Cursor.at(formula, [], outputs);
-  const finishRows = (cursor: Cursor): void => {
-    let row = cursor.hoisted(inner, vector);
-    let points: Point[] = [{ cursor, known: new Map(row) }];
-    for (const axis of inner) {
-      const extent = spec.axes[axis].extent.constant as number;
-      points = points.flatMap((point) => range(extent).flatMap((at) => movedAll([point], axis, at)));
-    }
-    for (const [position, term] of reduceTerms(spec)) {
-      const partials = points.map(({ cursor: at, known }, place): Partial => {
-        const value = at.term(term.args[0], vector, known);
-        return tracksPosition(term.op) ? [value, builder.constant('i32', place, vector.lanes)] : [value];
-      });
-      row.set(position, mergeAll(reducerOf(builder, spec, term), partials).at(-1) as Value);
-      row = cursor.hoisted(inner, vector, row);
-      for (const { known } of points) for (const [at, value] of row) known.set(at, value);
-    }
-    if (!spec.perElement) points = [{ cursor, known: row }];
-    if (output.layout.strides[vector.axis].constant !== points.length) {
-      for (const point of points) point.cursor.write(output, vector, resultAt(spec, point));
-      return;
-    }
-    const { index, offset } = cursor.address(output.layout);
-    for (const [at, value] of interleaveColumns(points.map((point) => resultAt(spec, point))).entries()) {
-      builder.store(output.memory, index, value, { offset: offset + at * vector.lanes });
-    }
-  };
-  const looped = outer.filter((axis) => axis !== vector.axis);
-  walk(box, looped, origin, (cursor) =>
-    sweep(box[vector.axis], vector.lanes, 1, (at) => finishRows(cursor.moved(vector.axis, at))),
-  );
 }
