@@ -115,7 +115,7 @@ export function compressedForm(matrix: SparseMatrix, target: GpuTarget): Form<Pr
   const workgroupSize = usualWorkgroup(target);
   const isEntry = castTo(castTo([{ kind: 'load', dtype, ...view }], 'bool'), 'i32');
   const formula: Formula = [...isEntry, { kind: 'reduce', op: 'sum', args: [isEntry.length - 1], dtype: 'i32' }];
-  const counting = { outer: [rows], inner: [depth], formula, perElement: false, output: buffer(COUNTS, 'i32', true) };
+  const counting = { outer: [rows], inner: [depth], formula, perElement: false, into: buffer(COUNTS, 'i32', true) };
   const scan: ScanSpec = {
     counts: buffer(COUNTS, 'i32'),
     starts: [buffer(FORM, 'i32', true), buffer(STARTS, 'i32', true)],

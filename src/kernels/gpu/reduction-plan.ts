@@ -31,7 +31,7 @@ export interface Reduction {
   /** Positions that an earlier launch found, to use in place of counting. */
   readonly positions?: View;
   /** Where the result goes, if not to the step's output. */
-  readonly output?: BufferSlot;
+  readonly into?: BufferSlot;
 }
 
 export interface Arrangement {
@@ -173,7 +173,7 @@ export function reductionLaunch(
   const partsAccess = { along: OUTER, lanes: across ? lanes : 1 };
 
   const spec: ReductionSpec = {
-    epilogue: epilogueSpec(overAxes(formula, order), domain, access, written, reduction.output),
+    epilogue: epilogueSpec(overAxes(formula, order), domain, access, written, reduction.into),
     perElement,
     fused,
     team: teamOf(arrangement, schedule),

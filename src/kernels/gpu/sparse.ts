@@ -176,8 +176,8 @@ function sparseProgram(step: MatmulStep, product: SparseProduct, schedule: Spars
       { kind: 'apply', op: 'abs', args: [0], dtype: wide },
       { kind: 'reduce', op: 'max', args: [1], dtype: wide },
     ];
-    const output = buffer(magnitudesAt, wide, true);
-    launches.push(unsplitLaunch({ outer: columns, inner: [depth], formula, perElement: false, output }, target));
+    const into = buffer(magnitudesAt, wide, true);
+    launches.push(unsplitLaunch({ outer: columns, inner: [depth], formula, perElement: false, into }, target));
     scratch.push(sizeOf(columns) * BYTES[wide]);
   }
 
