@@ -3,7 +3,7 @@ import { DeviceUnavailableError, messageOf } from '../../core/errors.ts';
 import type { GpuTarget } from '../../kernels/target.ts';
 import { chipNamed } from '../chip.ts';
 import type { Device, DeviceInfo } from '../device.ts';
-import { WebgpuDevice } from './device.ts';
+import { WebgpuDevice, type WebgpuTarget } from './device.ts';
 import type { AdapterFacts, Link, OpenLink } from './link.ts';
 import { DIALECT, type Findings, probe } from './probe.ts';
 import { Queue } from './queue.ts';
@@ -25,7 +25,18 @@ export interface Backend {
   readonly vulkan: boolean;
 }
 
-function targetOf({ vendor, software, limits }: AdapterFacts, { subgroupSize }: Findings): GpuTarget {
+/** The largest product of halves into f32, if every subgroup is of the size that the probe confirmed. */
+function fragmentOf(facts: AdapterFacts, subgroupSize: number): WebgpuTarget['fragment'] {
+  if (!facts.features.includes('shader-f16') || subgroupSize === 1 || facts.subgroupSizes[1] !== subgroupSize)
+    return undefined;
+  return facts.matrixShapes
+    .filter(({ componentType, resultComponentType }) => componentType === 'f16' && resultComponentType === 'f32')
+    .map(({ M, N, K }) => ({ m: M, n: N, k: K }))
+    .sort((x, y) => y.m * y.n * y.k - x.m * x.n * x.k)[0];
+}
+
+function targetOf(facts: AdapterFacts, { subgroupSize }: Findings): WebgpuTarget {
+  const { vendor, software, limits } = facts;
   const groups = limits.maxComputeWorkgroupsPerDimension;
   return {
     ...DIALECT,
@@ -37,6 +48,7 @@ function targetOf({ vendor, software, limits }: AdapterFacts, { subgroupSize }: 
     maxGroups: [groups, groups, groups],
     maxBuffersPerKernel: limits.maxStorageBuffersPerShaderStage,
     f64: false,
+    fragment: fragmentOf(facts, subgroupSize),
   };
 }
 

@@ -4,6 +4,7 @@
  */
 import { type Builtin, blocksOf, type Instruction, type Kernel, type Memory } from '../../ir/kernel.ts';
 import { type Language, SourceWriter } from '../source/writer.ts';
+import { FRAGMENT_DIRECTIVES, fragmentStatement } from './fragments.ts';
 import { HELPERS, literal, operation, typeName } from './operations.ts';
 import { type MemoryAccess, Storage, type StorageOptions } from './storage.ts';
 
@@ -49,6 +50,8 @@ export function emitWgsl(kernel: Kernel, options: WgslOptions): string {
     builtin: (name) => `i32(${BUILTINS[name]})`,
     load: (writer, load) => storageOf(load.memory).load(writer, load),
     store: (writer, store) => storageOf(store.memory).store(writer, store),
+    intrinsic: (writer, intrinsic) =>
+      writer.line(fragmentStatement(writer, intrinsic, intrinsic.memories.map(storageOf))),
     barrier: readsOwnWrites ? 'storageBarrier(); workgroupBarrier();' : 'workgroupBarrier();',
   };
   const writer = new SourceWriter(language);
@@ -62,8 +65,10 @@ export function emitWgsl(kernel: Kernel, options: WgslOptions): string {
     ...storages.global.flatMap((storage) => storage.declarations()),
   ];
   return [
+    ...(usesSubgroups ? ['enable subgroups;'] : []),
+    ...(instructions.some(({ kind }) => kind === 'intrinsic') ? FRAGMENT_DIRECTIVES : []),
     // Whole subgroups reach each exchange, but WGSL can only prove that of whole workgroups.
-    ...(usesSubgroups ? ['enable subgroups;', 'diagnostic(off, subgroup_uniformity);'] : []),
+    ...(usesSubgroups ? ['diagnostic(off, subgroup_uniformity);'] : []),
     ...bindings.map((declaration, binding) => `@group(0) @binding(${binding}) ${declaration}`),
     ...storages.shared.flatMap((storage) => storage.declarations()),
     ...HELPERS,

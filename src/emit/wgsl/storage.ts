@@ -34,11 +34,11 @@ function lanesOf(access: MemoryAccess): number {
 }
 
 export class Storage {
+  readonly unitWords: number;
   readonly #memory: Memory;
   readonly #names: readonly string[];
   readonly #elementBytes: number;
   readonly #wordType: string;
-  readonly #unitWords: number;
   readonly #unitsPerWindow: number;
   readonly #atomic: boolean;
 
@@ -54,8 +54,8 @@ export class Storage {
     const narrowestStore = Math.min(...widths(accesses.filter(({ kind }) => kind === 'store')));
     const widest = Math.max(1, ...widths(accesses));
     this.#atomic = narrowestStore < 1;
-    this.#unitWords = this.#atomic ? 1 : options.componentStores ? widest : Math.min(widest, narrowestStore);
-    this.#unitsPerWindow = options.windowBytes / (this.#unitWords * WORD_BYTES);
+    this.unitWords = this.#atomic ? 1 : options.componentStores ? widest : Math.min(widest, narrowestStore);
+    this.#unitsPerWindow = options.windowBytes / (this.unitWords * WORD_BYTES);
   }
 
   /** The array's name. Only for memory with a single window. */
@@ -68,7 +68,7 @@ export class Storage {
     const { space, length, writable } = this.#memory;
     const unit = this.#atomic ? 'atomic<u32>' : this.#unitType();
     if (space === 'shared') {
-      const units = Math.ceil((length * this.#elementBytes) / (this.#unitWords * WORD_BYTES));
+      const units = Math.ceil((length * this.#elementBytes) / (this.unitWords * WORD_BYTES));
       return [`var<workgroup> ${this.name}: array<${unit}, ${units}>;`];
     }
     return this.#names.map((name) => `var<storage, ${writable ? 'read_write' : 'read'}> ${name}: array<${unit}>;`);
@@ -79,7 +79,7 @@ export class Storage {
     const position = this.#position(writer, load);
     const words = this.#places(position, lanes).flatMap(({ unit, component }) => {
       const name = writer.newName();
-      const whole = component === '' && this.#unitWords > 1;
+      const whole = component === '' && this.unitWords > 1;
       const read = (array: string): string => (this.#atomic ? `atomicLoad(&${array})` : array + component);
       if (this.#names.length === 1) {
         writer.line(`let ${name} = ${read(`${this.name}[${unit}]`)};`);
@@ -87,7 +87,7 @@ export class Storage {
         writer.line(`var ${name}: ${whole ? this.#unitType() : this.#wordType};`);
         this.#inWindow(writer, unit, (array) => `${name} = ${read(array)};`);
       }
-      return whole ? range(this.#unitWords).map((word) => `${name}[${word}]`) : [name];
+      return whole ? range(this.unitWords).map((word) => `${name}[${word}]`) : [name];
     });
     if (this.#elementBytes === WORD_BYTES) return words;
     return range(lanes).map((lane) => {
@@ -115,14 +115,14 @@ export class Storage {
   }
 
   #unitType(): string {
-    return this.#unitWords === 1 ? this.#wordType : `vec${this.#unitWords}<${this.#wordType}>`;
+    return this.unitWords === 1 ? this.#wordType : `vec${this.unitWords}<${this.#wordType}>`;
   }
 
   /** Names the access's first element. Clearing bits that are zero anyway tells the compiler that it is aligned. */
   #position(writer: SourceWriter, access: MemoryAccess): string {
     const name = writer.newName();
     const lanes = lanesOf(access);
-    const aligned = lanes * this.#elementBytes > this.#unitWords * WORD_BYTES ? ` & ~${lanes - 1}u` : '';
+    const aligned = lanes * this.#elementBytes > this.unitWords * WORD_BYTES ? ` & ~${lanes - 1}u` : '';
     const offset = access.offset === 0 ? '' : ` + ${access.offset}`;
     writer.line(`let ${name} = u32(${writer.scalar(access.index)}${offset})${aligned};`);
     return name;
@@ -133,14 +133,14 @@ export class Storage {
     const words = Math.ceil((lanes * this.#elementBytes) / WORD_BYTES);
     const divided = (bytes: number): string =>
       bytes === this.#elementBytes ? position : `(${position} >> ${Math.log2(bytes / this.#elementBytes)}u)`;
-    const unit = divided(this.#unitWords * WORD_BYTES);
+    const unit = divided(this.unitWords * WORD_BYTES);
     const plus = (text: string, step: number): string => (step === 0 ? text : `(${text} + ${step}u)`);
-    if (words >= this.#unitWords) {
-      return range(words / this.#unitWords).map((step) => ({ unit: plus(unit, step), component: '' }));
+    if (words >= this.unitWords) {
+      return range(words / this.unitWords).map((step) => ({ unit: plus(unit, step), component: '' }));
     }
     return range(words).map((step) => ({
       unit,
-      component: `[${plus(divided(WORD_BYTES), step)} & ${this.#unitWords - 1}u]`,
+      component: `[${plus(divided(WORD_BYTES), step)} & ${this.unitWords - 1}u]`,
     }));
   }
 
