@@ -2,7 +2,7 @@
  * Where file formats get their bytes, and where they put them. Everything here and in the formats throws a `FileError`
  * that gives only the cause: the caller knows the file's name, and adds it with `naming`.
  */
-import { FileError } from '../core/errors.ts';
+import { FileError, ModelError, type RidgepointError } from '../core/errors.ts';
 import { bytesOf, type HostBuffer } from '../core/host-buffer.ts';
 import { pace } from '../core/pacing.ts';
 
@@ -104,12 +104,17 @@ export function quote(text: string): string {
   return JSON.stringify(text.length > 80 ? `${text.slice(0, 80)}…` : text).replace(/[\u007f-\u009f]/g, '?');
 }
 
-/** Puts `name` before the cause in a `FileError` from `work`. */
+/** An error of the same class, whose message starts with `context`. */
+export function prefixed(context: string, error: RidgepointError): RidgepointError {
+  const Class = error.constructor as new (message: string, options?: ErrorOptions) => RidgepointError;
+  return new Class(`${context}: ${error.message}`, error.cause === undefined ? undefined : { cause: error.cause });
+}
+
+/** Puts `name` before the cause in a `FileError` or `ModelError` from `work`. */
 export async function naming<T>(name: string, work: () => Promise<T>): Promise<T> {
   try {
     return await work();
   } catch (error) {
-    if (error instanceof FileError) throw new FileError(`${name}: ${error.message}`, { cause: error.cause });
-    throw error;
+    throw error instanceof FileError || error instanceof ModelError ? prefixed(name, error) : error;
   }
 }

@@ -1,5 +1,6 @@
-/** NumPy's .npz: a zip archive of .npy files, stored or deflated. Entries stream into their buffers, checksummed. */
+/** NumPy's .npz: a zip archive of .npy files, stored or deflated. Every entry's checksum is verified. */
 import { type FileEntry, Reader, ZipReader, ZipWriter } from '@zip.js/zip.js/lib/zip-core-custom.js';
+import CRC32 from 'crc-32';
 import { FileError, messageOf, RidgepointError } from '../core/errors.ts';
 import type { HostAllocator, HostTensor } from '../core/host-buffer.ts';
 import { pace } from '../core/pacing.ts';
@@ -11,13 +12,19 @@ import {
   naming,
   piecesOf,
   quote,
+  readBytes,
+  readerOf,
   type Spans,
   TRUNCATED,
+  viewOf,
 } from './bytes.ts';
 import { type FileTensor, MAX_TENSORS } from './elements.ts';
 import { encodeNpy, readNpy } from './npy.ts';
 
 const SUFFIX = '.npy';
+const STORED = 0;
+/** An entry's own header, whose last two 16-bit fields are the lengths of the name and extras that follow it. */
+const LOCAL_HEADER_BYTES = 30;
 /** Deflate codes at most 258 bytes in two bits. */
 const DEFLATE_RATIO = 1032;
 /** The zip library reads the directory, and nothing else this large, in one piece. */
@@ -56,7 +63,39 @@ async function unzipping<T>(work: () => Promise<T>): Promise<T> {
   }
 }
 
-async function readEntry(entry: FileEntry, allocate: HostAllocator): Promise<FileTensor> {
+async function readWhole(reader: ByteReader, allocate: HostAllocator): Promise<FileTensor> {
+  const tensor = await readNpy(reader, allocate);
+  if (reader.remaining > 0) throw new FileError(`${reader.remaining} bytes follow the array's data`);
+  return tensor;
+}
+
+/** Reads straight into the tensor's buffer. The library's streams would copy each byte three times on the way. */
+async function readStored(source: ByteSource, entry: FileEntry, allocate: HostAllocator): Promise<FileTensor> {
+  const header = viewOf(await readBytes(readerOf(source, entry.offset), LOCAL_HEADER_BYTES));
+  const trailing = header.getUint16(LOCAL_HEADER_BYTES - 4, true) + header.getUint16(LOCAL_HEADER_BYTES - 2, true);
+  const start = entry.offset + LOCAL_HEADER_BYTES + trailing;
+  if (start + entry.uncompressedSize > source.size) throw new FileError(TRUNCATED);
+  let checksum = 0;
+  const checked: ByteSource = {
+    size: source.size,
+    async read(into: Uint8Array, position: number): Promise<void> {
+      let previous: Uint8Array = new Uint8Array(0);
+      for (const piece of piecesOf(into)) {
+        // The system reads one piece while the one before is summed.
+        const reading = source.read(piece, position + piece.byteOffset - into.byteOffset);
+        checksum = CRC32.buf(previous, checksum);
+        await reading;
+        previous = piece;
+      }
+      checksum = CRC32.buf(previous, checksum);
+    },
+  };
+  const tensor = await readWhole(readerOf(checked, start, start + entry.uncompressedSize), allocate);
+  if (checksum >>> 0 !== entry.crc32) throw new FileError('its data is damaged: the CRC32 does not match');
+  return tensor;
+}
+
+async function readCompressed(entry: FileEntry, allocate: HostAllocator): Promise<FileTensor> {
   const { readable, writable } = new TransformStream<Uint8Array, Uint8Array>();
   const chunks = readable.getReader();
   const unpacked = entry.getData(writable, { checkCrc32: true, useWebWorkers: false });
@@ -84,8 +123,7 @@ async function readEntry(entry: FileEntry, allocate: HostAllocator): Promise<Fil
     },
   };
   try {
-    const tensor = await readNpy(reader, allocate);
-    if (remaining > 0) throw new FileError(`${remaining} bytes follow the array's data`);
+    const tensor = await readWhole(reader, allocate);
     while (!(await chunks.read()).done) await pace();
     await unpacked;
     return tensor;
@@ -110,7 +148,7 @@ async function listArrays(source: ByteSource, maxBytes: number): Promise<Map<str
     if (!filename.endsWith(SUFFIX)) throw new FileError(`the archive holds ${quote(filename)}, which is no npy array`);
     const name = filename.slice(0, -SUFFIX.length);
     if (arrays.has(name)) throw new FileError(`the archive holds ${quote(filename)} twice`);
-    if (uncompressedSize > compressedSize * (compressionMethod === 0 ? 1 : DEFLATE_RATIO)) {
+    if (uncompressedSize > compressedSize * (compressionMethod === STORED ? 1 : DEFLATE_RATIO)) {
       throw new FileError(`${quote(filename)} claims ${uncompressedSize} bytes, more than its ${compressedSize} hold`);
     }
     packedBytes += compressedSize;
@@ -132,7 +170,10 @@ export async function readNpz(
 ): Promise<Map<string, FileTensor>> {
   const tensors = new Map<string, FileTensor>();
   for (const [name, entry] of await unzipping(() => listArrays(source, maxBytes))) {
-    tensors.set(name, await naming(`array ${quote(name)}`, () => unzipping(() => readEntry(entry, allocate))));
+    const isStored = entry.compressionMethod === STORED && !entry.encrypted;
+    const read = (): Promise<FileTensor> =>
+      isStored ? readStored(source, entry, allocate) : readCompressed(entry, allocate);
+    tensors.set(name, await naming(`array ${quote(name)}`, () => unzipping(read)));
   }
   return tensors;
 }
