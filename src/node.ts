@@ -1,3 +1,4 @@
+import { nodeAccess } from './files/node-access.ts';
 import { assemble, type Ridgepoint } from './library.ts';
 import { nodePlatform, optionsFromEnvironment } from './node-platform.ts';
 import type { Options } from './runtime/options.ts';
@@ -6,12 +7,13 @@ export * from './public.ts';
 
 /** Another runtime, with the same functions as the default one. Tensors belong to the runtime that made them. */
 export function createRuntime(options: Options = {}): Ridgepoint {
-  return assemble(nodePlatform, optionsFromEnvironment(), options);
+  return assemble(nodePlatform, nodeAccess, optionsFromEnvironment(), options);
 }
 
 // biome-ignore format: one line per group of the reference
 export const {
   tensor, zeros, ones, full, arange, eye, rand, randn,
   where, concat, stack, ready, plan, scope,
+  load, loadAll, save, toBytes, loadOnnx,
   configure, close,
 }: Ridgepoint = createRuntime();

@@ -18,7 +18,12 @@ export {
 } from './core/errors.ts';
 export type { Alternative, ExplainedStep, Explanation } from './dispatch/explanation.ts';
 export type { Strategy, Weights } from './dispatch/strategy.ts';
+export type { FileSource } from './files/access.ts';
+export type { LoadOptions } from './files/file-functions.ts';
+export type { FileFormat } from './formats/tensor-file.ts';
 export type { Ridgepoint } from './library.ts';
+export type { ModelPort } from './onnx/graph.ts';
+export type { Model } from './onnx/model.ts';
 export type { TensorValues } from './runtime/arrays.ts';
 export type { ReadOptions, WaitOptions } from './runtime/handle.ts';
 export type { Options } from './runtime/options.ts';

@@ -11,6 +11,17 @@ export function enlist(tensor: Member): void {
   current?.push(tensor);
 }
 
+/** Runs `work` outside every scope, for tensors that the library itself holds. */
+export function unscoped<Result>(work: () => Result): Result {
+  const outer = current;
+  current = undefined;
+  try {
+    return work();
+  } finally {
+    current = outer;
+  }
+}
+
 /** Everything that `value` is or holds, through arrays, maps, sets and objects' own properties. */
 function reachableFrom(value: unknown): Set<unknown> {
   const found = new Set([value]);

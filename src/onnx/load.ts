@@ -1,0 +1,22 @@
+import type { OpenFile } from '../files/access.ts';
+import { readModel } from '../formats/onnx/model.ts';
+import type { Runtime } from '../runtime/runtime.ts';
+import { graphOf } from './graph.ts';
+import { libraryOf } from './library.ts';
+import { Model } from './model.ts';
+import { Program } from './program.ts';
+import { rewrite } from './rewrite.ts';
+import { loadWeights, WeightReader } from './weights.ts';
+
+export async function loadModel(file: OpenFile, runtime: Runtime): Promise<Model> {
+  const library = libraryOf(runtime);
+  const checked = await graphOf(await readModel(file));
+  const reader = new WeightReader(file, runtime);
+  try {
+    const graph = await rewrite(await reader.withSmallConstants(checked));
+    const program = await Program.of(graph, library);
+    return new Model(graph, program, await loadWeights(graph, program, reader, library), library);
+  } finally {
+    await reader.close();
+  }
+}

@@ -1,0 +1,156 @@
+import { ArgumentError, DisposedError, DTypeError, ShapeError } from '../core/errors.ts';
+import { formatShape } from '../core/shape.ts';
+import type { Explanation } from '../dispatch/explanation.ts';
+import { prefixed, quote } from '../formats/bytes.ts';
+import { unscoped } from '../runtime/scope.ts';
+import { Tensor } from '../runtime/tensor.ts';
+import type { Graph, ModelPort } from './graph.ts';
+import { HostArray } from './host-array.ts';
+import { type Library, share, type Value } from './library.ts';
+import { free, type Instruction, type Program, type Slots, STAGE } from './program.ts';
+import { tensorsIn } from './weights.ts';
+
+export type ModelInputs = Readonly<Record<string, Tensor>>;
+
+/** Sets of input shapes remembered. Each holds its shape arithmetic and any masks, and costs one slower run to remake. */
+const MAX_SPECIALISATIONS = 64;
+
+function describePort({ name, dtype, shape }: ModelPort): string {
+  return `${quote(name)}: ${dtype} ${shape ? `[${shape.join(', ')}]` : 'of any shape'}`;
+}
+
+function fitsPort({ shape }: ModelPort, tensor: Tensor): boolean {
+  if (!shape) return true;
+  return (
+    shape.length === tensor.shape.length &&
+    shape.every((size, axis) => typeof size === 'string' || size === tensor.shape[axis])
+  );
+}
+
+/** A loaded ONNX model. Runs may overlap. */
+export class Model {
+  readonly inputs: readonly ModelPort[];
+  readonly outputs: readonly ModelPort[];
+  readonly #program: Program;
+  readonly #library: Library;
+  /** For shapes that are new, and for shapes seen before. */
+  readonly #firstRun: readonly Instruction[];
+  readonly #laterRun: readonly Instruction[];
+  /** What holds for each set of input shapes, least recently used first. */
+  readonly #specialisations = new Map<string, Slots>();
+  #weights: Slots | undefined;
+  #lastOutput: Tensor | undefined;
+
+  /** @internal */
+  constructor(graph: Graph, program: Program, weights: Slots, library: Library) {
+    this.inputs = Object.freeze(graph.inputs);
+    this.outputs = Object.freeze(graph.outputs);
+    this.#program = program;
+    this.#weights = weights;
+    this.#library = library;
+    this.#firstRun = program.instructions.filter(({ stage }) => stage !== STAGE.load);
+    this.#laterRun = program.instructions.filter(({ stage }) => stage === STAGE.run);
+  }
+
+  /** Computes every output. */
+  async run(inputs: ModelInputs): Promise<Record<string, Tensor>> {
+    const outputs = await this.build(inputs);
+    const tensors = Object.values(outputs);
+    await this.#library.ready(...tensors);
+    this.#lastOutput?.dispose();
+    this.#lastOutput = share(tensors[0]);
+    return outputs;
+  }
+
+  /** As `run`, but leaves the outputs pending, so that only those read are computed, fused with whatever follows. */
+  async build(inputs: ModelInputs): Promise<Record<string, Tensor>> {
+    const library = this.#library;
+    const program = this.#program;
+    if (!this.#weights) throw new DisposedError('model.run: the model has been disposed of');
+    const given = this.#check(inputs);
+    const held = unscoped(() => given.map(share));
+    const key = given.map(({ shape }) => shape.join()).join(' ');
+    const known = this.#specialisations.get(key);
+    const slots = (known ?? this.#weights).slice();
+    for (const [index, { name }] of this.inputs.entries()) slots[program.slotOf(name)] = held[index];
+    let specialisation = known;
+    try {
+      await unscoped(() => program.execute(known ? this.#laterRun : this.#firstRun, slots));
+      if (!known) {
+        specialisation = slots.map((value, slot) => (program.stageOf(slot) === STAGE.run ? undefined : value));
+        await library.ready(...tensorsIn(specialisation));
+      }
+      this.#remember(key, specialisation as Slots);
+      return Object.fromEntries(
+        this.outputs.map(({ name }) => [name, this.#handOut(slots[program.slotOf(name)] as Value)]),
+      );
+    } catch (error) {
+      // The likeliest cause is that axes which share a name differ in size.
+      throw error instanceof ShapeError ? prefixed(`model.run, given ${this.#describe(given)}`, error) : error;
+    } finally {
+      for (let slot = 0; slot < slots.length; slot++)
+        if (slots[slot] && program.stageOf(slot) === STAGE.run) free(slots, slot);
+    }
+  }
+
+  /** How the last run was computed. Given inputs, it runs on them first. */
+  async explain(inputs?: ModelInputs): Promise<Explanation> {
+    if (inputs) await this.run(inputs);
+    if (!this.#lastOutput) throw new ArgumentError('model.explain: run the model first, or pass it inputs');
+    return this.#lastOutput.explain();
+  }
+
+  /** Frees the weights now, and not when the model is collected. Outputs stay valid. */
+  dispose(): void {
+    for (const slots of [this.#weights ?? [], ...this.#specialisations.values(), [this.#lastOutput]]) {
+      for (const tensor of tensorsIn(slots)) tensor.dispose();
+    }
+    this.#specialisations.clear();
+    this.#weights = undefined;
+    this.#lastOutput = undefined;
+  }
+
+  [Symbol.dispose](): void {
+    this.dispose();
+  }
+
+  #handOut(value: Value): Tensor {
+    return value instanceof HostArray ? this.#library.tensorOf(value) : share(value);
+  }
+
+  /** What is dropped here may still be in use by a run, so the garbage collector frees it. */
+  #remember(key: string, specialisation: Slots): void {
+    const specialisations = this.#specialisations;
+    specialisations.delete(key);
+    specialisations.set(key, specialisation);
+    if (specialisations.size > MAX_SPECIALISATIONS)
+      specialisations.delete(specialisations.keys().next().value as string);
+  }
+
+  #expected(): string {
+    return `the model takes { ${this.inputs.map(describePort).join(', ')} }`;
+  }
+
+  #describe(given: readonly Tensor[]): string {
+    return `${given.map(({ shape }) => formatShape(shape)).join(' and ')} where ${this.#expected()}`;
+  }
+
+  /** The inputs in the model's order. */
+  #check(inputs: ModelInputs): Tensor[] {
+    const wrong = (problem: string): string => `model.run: ${problem}; ${this.#expected()}`;
+    if (typeof inputs !== 'object' || inputs === null || inputs instanceof Tensor) {
+      throw new ArgumentError(wrong('pass a record of tensors'));
+    }
+    const unknown = Object.keys(inputs).find((name) => !this.inputs.some((port) => port.name === name));
+    if (unknown !== undefined) throw new ArgumentError(wrong(`there is no input ${quote(unknown)}`));
+    return this.inputs.map((port) => {
+      const tensor = Object.hasOwn(inputs, port.name) ? inputs[port.name] : undefined;
+      if (tensor instanceof Tensor && tensor.dtype === port.dtype && fitsPort(port, tensor)) return tensor;
+      const name = quote(port.name);
+      if (!(tensor instanceof Tensor))
+        throw new ArgumentError(wrong(`${name} is ${tensor ? 'not a tensor' : 'missing'}`));
+      const message = wrong(`${name} is ${tensor.dtype} ${formatShape(tensor.shape)}`);
+      throw tensor.dtype === port.dtype ? new ShapeError(message) : new DTypeError(message);
+    });
+  }
+}
