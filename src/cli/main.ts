@@ -1,0 +1,30 @@
+#!/usr/bin/env node
+/** The `ridgepoint` command. Each subcommand has a file, which exports a function that registers it. */
+import { createRequire } from 'node:module';
+import { Command } from 'commander';
+import { messageOf } from '../core/errors.ts';
+import { clearProgress, oneLine } from './output.ts';
+import { registerRun } from './run.ts';
+
+const COMMANDS: readonly ((program: Command) => void)[] = [registerRun];
+
+const { description, version } = createRequire(import.meta.url)('ridgepoint/package.json');
+const program = new Command('ridgepoint').description(description).version(version);
+program.configureOutput({
+  outputError: (text, write) => write(`ridgepoint: ${oneLine(text.replace(/^error: /, ''))}\n`),
+});
+for (const register of COMMANDS) register(program);
+
+// A reader such as `head` may stop early, which is no failure.
+process.stdout.on('error', (error: NodeJS.ErrnoException) => {
+  if (error.code !== 'EPIPE') throw error;
+  process.exit();
+});
+
+try {
+  await program.parseAsync();
+} catch (error) {
+  clearProgress();
+  process.stderr.write(`ridgepoint: ${oneLine(messageOf(error))}\n`);
+  process.exitCode = 1;
+}
