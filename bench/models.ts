@@ -1,0 +1,137 @@
+/**
+ * Whole models beside onnxruntime-node on the CPU or, with --gpu, beside eager PyTorch in true f32.
+ *
+ *   npm run build && npm ci --prefix bench && node bench/models.ts [--gpu] [--devices IDS] [--seconds N] [CASE...]
+ *
+ * A case is a network or a network and batch, such as resnet50 or encoder:32. Both sides keep their default options,
+ * take turns, and have their outputs compared.
+ */
+import { spawn } from 'node:child_process';
+import { once } from 'node:events';
+import { mkdtemp, rm, writeFile } from 'node:fs/promises';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { createInterface } from 'node:readline';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { fileURLToPath } from 'node:url';
+import { parseArgs } from 'node:util';
+import { save, tensor } from 'ridgepoint';
+import { NETWORKS } from './models/networks.ts';
+import type { Reply } from './models/peer.ts';
+
+const BATCHES = [1, 32];
+const TURNS = 3;
+/** Lets the threads of the side that just ran stop spinning. */
+const PAUSE_MS = 60;
+/** Of the largest output. Both sides round in f32, through dozens of layers. */
+const TOLERANCE = 1e-4;
+
+const { values: options, positionals: chosen } = parseArgs({
+  allowPositionals: true,
+  options: { gpu: { type: 'boolean' }, devices: { type: 'string' }, seconds: { type: 'string', default: '4' } },
+});
+
+function startSide(command: string, script: string, args: string[]) {
+  const flags = command === process.execPath ? process.execArgv : [];
+  const path = fileURLToPath(new URL(`models/${script}`, import.meta.url));
+  const child = spawn(command, [...flags, path, ...args], { stdio: ['pipe', 'pipe', 'inherit'] });
+  const exited = once(child, 'exit');
+  const lines = createInterface({ input: child.stdout })[Symbol.asyncIterator]();
+  return {
+    async runFor(durationMs: number): Promise<Reply> {
+      await sleep(PAUSE_MS);
+      child.stdin.write(`${durationMs}\n`);
+      const { value } = await lines.next();
+      if (value === undefined) throw new Error(`${script} ${args.join(' ')} stopped`);
+      return JSON.parse(value);
+    },
+    stop: () => Promise.all([child.stdin.end(), exited]),
+  };
+}
+
+function median(values: number[]): number {
+  return values.toSorted((a, b) => a - b)[values.length >> 1];
+}
+
+function relativeError(actual: number[], expected: number[]): number {
+  const largest = (values: number[]) => values.reduce((most, value) => Math.max(most, Math.abs(value)), 0);
+  return largest(expected.map((value, index) => value - actual[index])) / largest(expected);
+}
+
+async function measure(folder: string, network: string, batch: number) {
+  const args = [folder, network, String(batch)];
+  const devices = options.devices ?? (options.gpu ? undefined : 'cpu');
+  const sides = [
+    startSide(process.execPath, 'peer.ts', ['ridgepoint', ...args, ...(devices ? [devices] : [])]),
+    options.gpu
+      ? startSide('python3', 'torch-peer.py', args)
+      : startSide(process.execPath, 'peer.ts', ['onnxruntime', ...args]),
+  ];
+  // Each side spends half of its time warming up.
+  const halfMs = (Number(options.seconds) * 1000) / 2;
+  const replies: Reply[][] = [[], []];
+  try {
+    for (const side of sides) await side.runFor(halfMs);
+    for (let turn = 0; turn < TURNS; turn++) {
+      for (const [index, side] of sides.entries()) replies[index].push(await side.runFor(halfMs / TURNS));
+    }
+  } finally {
+    await Promise.all(sides.map((side) => side.stop()));
+  }
+  const [ours, theirs] = replies.map((turns) => ({
+    ...turns[TURNS - 1],
+    ms: median(turns.flatMap(({ timesMs }) => timesMs)),
+  }));
+  const error = relativeError(ours.output, theirs.output);
+  if (!(error <= TOLERANCE)) throw new Error(`${network} at batch ${batch}: the outputs differ by ${error}`);
+  return {
+    ms: ours.ms,
+    'peer ms': theirs.ms,
+    speedup: theirs.ms / ours.ms,
+    'peak MB': ours.peakBytes / 1e6,
+    'peer peak MB': theirs.peakBytes / 1e6,
+    error,
+  };
+}
+
+function saveArrays(path: string, arrays: [string, { shape: readonly number[]; values: unknown }][]) {
+  return save(
+    path,
+    Object.fromEntries(arrays.map(([name, { values, shape }]) => [name, tensor(values as Float32Array, shape)])),
+  );
+}
+
+const folder = await mkdtemp(join(tmpdir(), 'ridgepoint-models-'));
+const rows: Record<string, Record<string, number>> = {};
+try {
+  for (const [network, { write, inputs }] of Object.entries(NETWORKS)) {
+    const batches = BATCHES.filter(
+      (batch) => chosen.length === 0 || chosen.includes(network) || chosen.includes(`${network}:${batch}`),
+    );
+    if (batches.length === 0) continue;
+    const model = write();
+    await writeFile(join(folder, `${network}.onnx`), model.bytes());
+    if (options.gpu) {
+      await saveArrays(
+        join(folder, `${network}.npz`),
+        [...model.weights].map(([name, { shape, data }]) => [name, { shape, values: data }]),
+      );
+    }
+    for (const batch of batches) {
+      if (options.gpu) await saveArrays(join(folder, `${network}-${batch}.npz`), Object.entries(inputs(batch)));
+      const row = Object.entries(await measure(folder, network, batch));
+      rows[`${network}:${batch}`] = Object.fromEntries(
+        row.map(([name, value]) => [name, Number(value.toPrecision(3))]),
+      );
+      console.error(`${network}:${batch}`, JSON.stringify(rows[`${network}:${batch}`]));
+    }
+  }
+} finally {
+  await rm(folder, { recursive: true });
+}
+
+const speedups = Object.values(rows).map(({ speedup }) => speedup);
+if (speedups.length === 0) throw new Error(`no such case; the networks are ${Object.keys(NETWORKS).join(', ')}`);
+console.table(rows);
+const mean = speedups.reduce((product, speedup) => product * speedup) ** (1 / speedups.length);
+console.log(`${mean.toFixed(2)}× ${options.gpu ? 'eager PyTorch' : 'onnxruntime-node'} in geometric mean`);
