@@ -1,14 +1,35 @@
+import { existsSync } from 'node:fs';
 import envPaths from 'env-paths';
 import { allocateHost, allocateResult } from './devices/cpu/host-memory.ts';
+import type { DeviceKind, OpenOptions } from './devices/device.ts';
 import type { Platform } from './devices/platform.ts';
 import type { Options } from './runtime/options.ts';
 import { folderStore } from './tune/folder-store.ts';
+
+/** Linux shows GPUs as device nodes: NVIDIA's, those of other makers, and the one that WSL passes through. */
+function mayHave(kind: DeviceKind, { remote }: OpenOptions): boolean {
+  const hasNode = (...names: string[]): boolean => names.some((name) => existsSync(`/dev/${name}`));
+  switch (kind) {
+    case 'cuda':
+      return process.platform === 'win32'
+        ? existsSync(`${process.env.SystemRoot}\\System32\\nvcuda.dll`)
+        : hasNode('nvidiactl', 'dxg');
+    case 'webgpu':
+    case 'opencl':
+      return process.platform !== 'linux' || hasNode('nvidiactl', 'dri', 'kfd', 'dxg');
+    case 'coreml':
+      return process.platform === 'darwin' && process.arch === 'arm64';
+    default:
+      return kind !== 'remote' || remote !== undefined;
+  }
+}
 
 /** Each back end is loaded only when it is opened. */
 export const nodePlatform: Platform = {
   allocateHost,
   allocateResult,
   openCache: (cacheDir) => (cacheDir === undefined ? undefined : folderStore(cacheDir)),
+  mayHave,
   backends: {
     cpu: async (options) => (await import('./devices/cpu/open.ts')).openCpu(options),
     wasm: async (options) => (await import('./devices/wasm/open.ts')).openWasm(options),

@@ -1,5 +1,5 @@
 import type { HostAllocator } from '../core/host-buffer.ts';
-import type { DeviceKind, OpenDevices } from './device.ts';
+import type { DeviceKind, OpenDevices, OpenOptions } from './device.ts';
 
 /** A set of texts that are written whole and never changed, which lets processes share it with no lock. */
 export interface CacheStore {
@@ -17,5 +17,7 @@ export interface Platform {
   readonly allocateResult: (byteLength: number) => ArrayBuffer;
   /** Without one, nothing is remembered between runs. */
   readonly openCache?: (cacheDir: string | undefined) => CacheStore | undefined;
+  /** A look that costs microseconds: false where such a device cannot be here, so that nothing counts on opening one. */
+  readonly mayHave?: (kind: DeviceKind, options: OpenOptions) => boolean;
   readonly backends: Readonly<Partial<Record<DeviceKind, OpenDevices>>>;
 }

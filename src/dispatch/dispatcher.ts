@@ -12,6 +12,7 @@ import { RecentMap } from '../core/recent-map.ts';
 import type { Node } from '../graph/node.ts';
 import { codeOfWord } from '../graph/operation.ts';
 import type { Plan } from '../graph/plan.ts';
+import { type Step, withReuse } from '../graph/step.ts';
 import type { Storage } from '../memory/storage.ts';
 import { Job } from '../tune/binding.ts';
 import type { Knowledge } from '../tune/knowledge.ts';
@@ -74,16 +75,11 @@ export class Dispatcher {
     return this.#jobs.entries().map(([, job]) => job);
   }
 
-  jobsOf(plan: Plan, isLean = false): Job[] {
-    return plan.steps.map(({ step: full, ops }) => {
-      const step = isLean
-        ? { ...full, inputs: full.inputs.map(({ dtype, length }) => ({ dtype, length, reused: false })) }
-        : full;
-      const key = JSON.stringify(step);
-      const job = this.#jobs.get(key) ?? new Job(step, ops);
-      this.#jobs.set(key, job);
-      return job;
-    });
+  jobOf(step: Step, ops: readonly string[]): Job {
+    const key = JSON.stringify(step);
+    const job = this.#jobs.get(key) ?? new Job(step, ops);
+    this.#jobs.set(key, job);
+    return job;
   }
 
   /** A promise means that something had to be waited for, and that the caller should ask again. */
@@ -175,7 +171,7 @@ export class Dispatcher {
     const { strategy = 'auto', deterministic = false, powerBudgetWatts = Infinity } = this.options;
     const objective = objectiveOf(demand.strategy ?? strategy, this.#conditions, this.queueDepth >= DEEP_QUEUE);
     const list = objective.memory >= 0.5 ? 'leanJobs' : 'jobs';
-    agenda[list] ??= this.jobsOf(plan, list === 'leanJobs');
+    agenda[list] ??= plan.steps.map(({ step, ops }) => this.jobOf(list === 'jobs' ? step : withReuse(step, []), ops));
     const jobs = agenda[list];
 
     const offers: Offer[] = [];
@@ -201,13 +197,11 @@ export class Dispatcher {
       readsBack: demand.readsBack,
       budgetWatts: powerBudgetWatts,
     };
-    // A call waits for a device to open only if that is known to exist, or is quick to turn out absent.
-    const mayWaitFor = ({ backend, profile }: Offer): boolean =>
-      !backend || isStuck || backend.kind === 'cuda' || profile.source !== 'estimate';
+
     const [now, later] = [problemOf(situation, false), problemOf(situation, true)];
-    const runMs = now.runMs.map((times) => times.map((ms, offer) => (mayWaitFor(offers[offer]) ? ms : Infinity)));
+
     const score = scoreFor(later, objective);
-    const assignment = yield* place({ ...now, runMs }, score);
+    const assignment = yield* place(now, score);
     const decision = new Decision({ plan, jobs, offers, problem: now, objective }, assignment);
 
     const ideal = yield* place(later, score);

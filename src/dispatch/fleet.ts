@@ -67,6 +67,7 @@ export class Fleet {
   /** Whether `start` has nothing left to do. */
   isStarted = false;
   #options: FleetOptions = {};
+  #plausible: ReadonlySet<DeviceKind> = new Set();
   readonly #platform: Platform;
   readonly #memory: Memory;
   readonly #knowledge: Knowledge;
@@ -90,6 +91,7 @@ export class Fleet {
   /** Opens the named devices, or else the host's own. */
   async start(): Promise<void> {
     const options = this.#options;
+    this.#plausible = new Set(DEVICE_KINDS.filter((kind) => this.#platform.mayHave?.(kind, options) ?? true));
     if (options.devices) {
       await Promise.all(options.devices.map((name) => this.require(name)));
     } else {
@@ -105,6 +107,12 @@ export class Fleet {
 
   find(name: string): Seat | undefined {
     return this.seats.find(({ device }) => matches(name, device));
+  }
+
+  /** Opens every device that the options allow and that may be here. */
+  async openAll(): Promise<Seat[]> {
+    for (const backend of this.closedBackends(performance.now())) await this.open(backend);
+    return this.seats.filter((seat) => this.isAllowed(seat));
   }
 
   async require(name: string): Promise<Seat> {
@@ -125,7 +133,7 @@ export class Fleet {
   /** Those that may be opened now, and that the options allow. */
   closedBackends(now: number): Backend[] {
     const isAllowed = (kind: DeviceKind): boolean =>
-      this.#options.devices?.some((name) => kindOf(name) === kind) ?? true;
+      this.#options.devices?.some((name) => kindOf(name) === kind) ?? this.#plausible.has(kind);
     return this.backends.filter(
       ({ kind, retryAt }) => retryAt <= now && this.#platform.backends[kind] && isAllowed(kind),
     );

@@ -157,3 +157,10 @@ export interface TopKStep extends StepBase {
 }
 
 export type Step = MapStep | ReduceStep | MatmulStep | ConvStep | PoolStep | TakeStep | TopKStep;
+
+/** The same step with just these inputs marked as reused. */
+export function withReuse(step: Step, reused: readonly number[]): Step {
+  const mark = (input: StepInput, index: number): StepInput =>
+    reused.includes(index) ? { ...input, reused: true } : { dtype: input.dtype, length: input.length, reused: false };
+  return { ...step, inputs: step.inputs.map(mark) };
+}

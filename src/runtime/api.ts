@@ -1,11 +1,23 @@
 /** A runtime as users see it: plain functions, which need no `this`. */
+
+import { paced } from '../core/pacing.ts';
 import type { Platform } from '../devices/platform.ts';
+import type { Crossover } from '../dispatch/crossovers.ts';
+import type { SuiteName } from '../graph/suite.ts';
+import type { Analysis, AnalyzeOptions } from './analysis.ts';
 import { type TensorFunctions, tensorFunctions } from './functions.ts';
+import { Handle } from './handle.ts';
 import type { Options } from './options.ts';
 import { Runtime } from './runtime.ts';
 import { scope } from './scope.ts';
+import type { Tensor } from './tensor.ts';
+import { type TuningFunctions, tuningFunctions } from './tuning.ts';
 
-export interface RuntimeFunctions extends TensorFunctions {
+export interface RuntimeFunctions extends TensorFunctions, TuningFunctions {
+  /** Sparsity, symmetry, range and distribution, and on request the condition number. */
+  analyze(tensor: Tensor, options?: AnalyzeOptions): Promise<Analysis>;
+  /** Where the fastest device changes with size, by the present cost model. It opens every allowed device. */
+  crossovers(operation?: SuiteName): Promise<Crossover[]>;
   /** Changes the given options and keeps the rest. `undefined` restores an option's default. */
   configure(options: Options): void;
   /** Runs a synchronous function, and disposes the tensors that it made but did not return. */
@@ -15,11 +27,27 @@ export interface RuntimeFunctions extends TensorFunctions {
 }
 
 export function runtimeFunctions(runtime: Runtime): RuntimeFunctions {
+  const { engine } = runtime;
+  const tensors = tensorFunctions(engine);
   return {
-    ...tensorFunctions(runtime.engine),
+    ...tensors,
+    ...tuningFunctions(engine),
+    async analyze(tensor, options = {}) {
+      Handle.nodeOf('analyze', tensor, engine);
+      return (await import('./analysis.ts')).analyze(tensors, tensor, options);
+    },
+    async crossovers(operation) {
+      const [{ suiteNames }, { findCrossovers }] = await Promise.all([
+        import('../graph/suite.ts'),
+        import('../dispatch/crossovers.ts'),
+      ]);
+      const names = suiteNames('crossovers', operation);
+      await engine.start();
+      return paced(findCrossovers(names, await engine.fleet.openAll()));
+    },
     configure: (options) => runtime.configure(options),
     scope,
-    close: () => runtime.engine.close(),
+    close: () => engine.close(),
   };
 }
 

@@ -142,11 +142,12 @@ export class Engine {
   }
 
   /** Where the pending work behind a node would run. */
-  async preview(node: Node, request: Request): Promise<Decision | undefined> {
+  async preview(request: Request): Promise<Decision | undefined> {
     for (;;) {
-      if (node.stored || node.byteLength === 0) return undefined;
-      const nodes = this.fleet.isStarted ? this.#tracer.order([node]) : this.start();
-      const agenda = nodes instanceof Promise ? nodes : this.#agendaOf(this.#tracer.structureOf(nodes, [node]));
+      const roots = request.roots.filter((root) => !root.stored && root.byteLength > 0);
+      if (roots.length === 0) return undefined;
+      const nodes = this.fleet.isStarted ? this.#tracer.order(roots) : this.start();
+      const agenda = nodes instanceof Promise ? nodes : this.#agendaOf(this.#tracer.structureOf(nodes, roots));
       if (!(agenda instanceof Promise)) return this.dispatcher.preview(agenda, nodes as Node[], request);
       await agenda;
     }

@@ -61,7 +61,7 @@ export interface TensorFunctions {
   /** Computes several tensors as one graph, and leaves them on their devices. */
   ready(...tensors: readonly Tensor[]): Promise<void>;
   /** What `explain()` would say after a read, without running anything. */
-  plan(tensor: Tensor, options?: Pick<WaitOptions, 'strategy'>): Promise<Explanation>;
+  plan(tensors: Tensor | readonly Tensor[], options?: Pick<WaitOptions, 'strategy'>): Promise<Explanation>;
 }
 
 export function tensorFunctions(engine: Engine): TensorFunctions {
@@ -97,11 +97,11 @@ export function tensorFunctions(engine: Engine): TensorFunctions {
     stack: (tensors, axis = 0) => wrap(stack(nodesOf('stack', tensors), axis)),
     ready: async (...tensors) =>
       tensors.length > 0 ? engine.evaluate(new Request(nodesOf('ready', tensors), false)) : undefined,
-    async plan(tensor, { strategy } = {}) {
-      const request = new Request([Handle.nodeOf('plan', tensor, engine)], true);
+    async plan(tensors, { strategy } = {}) {
+      const request = new Request(nodesOf('plan', [tensors].flat()), true);
       if (strategy !== undefined) checkStrategy('plan', strategy);
       request.strategy = strategy;
-      return explanationOf(engine, await engine.preview(request.roots[0], request));
+      return explanationOf(engine, await engine.preview(request));
     },
   };
 }

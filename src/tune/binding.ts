@@ -20,21 +20,27 @@ export const OVERHEAD_MS = 0.001;
 export class Job {
   readonly step: Step;
   readonly workload: Workload;
-  readonly bucket: string;
+
   /** The users' names for what it computes. */
   readonly ops: readonly string[];
-  readonly #bindings = new WeakMap<Station, Binding>();
+  /** Deterministic runs have bindings of their own, which never follow a winner. */
+  readonly #bindings = { tuned: new WeakMap<Station, Binding>(), fixed: new WeakMap<Station, Binding>() };
 
   constructor(step: Step, ops: readonly string[]) {
     this.step = step;
     this.ops = ops;
     this.workload = workloadOf(step);
-    this.bucket = bucketOf(this.workload);
+  }
+
+  /** Without making one. */
+  existingOn(station: Station): Binding | undefined {
+    return this.#bindings.tuned.get(station) ?? this.#bindings.fixed.get(station);
   }
 
   on(station: Station, usesWinners: boolean): Binding {
-    const binding = this.#bindings.get(station) ?? new Binding(this, station, usesWinners);
-    this.#bindings.set(station, binding);
+    const bindings = this.#bindings[usesWinners ? 'tuned' : 'fixed'];
+    const binding = bindings.get(station) ?? new Binding(this, station, usesWinners);
+    bindings.set(station, binding);
     binding.refresh();
     return binding;
   }
@@ -56,6 +62,7 @@ export class Binding {
   /** The scalars of a recent launch, for the tuner to race with. */
   scalars: readonly number[] = [];
   readonly #usesWinners: boolean;
+  readonly #default: Candidate | undefined;
   #chosenFor: string | undefined | null = null;
   #timed = 0;
   #untimedMs = 0;
@@ -65,7 +72,10 @@ export class Binding {
   constructor(job: Job, station: Station, usesWinners: boolean) {
     this.job = job;
     this.station = station;
-    this.standings = station.knowledge.standings(job.bucket);
+    [this.#default] = station.device.candidates(job.step);
+    this.standings = station.knowledge.standings(
+      bucketOf(job.workload, this.#default ? candidateName(this.#default) : ''),
+    );
     this.#usesWinners = usesWinners;
   }
 
@@ -166,13 +176,13 @@ export class Binding {
   /** A winner that is not among this step's legal candidates is passed over. */
   #choose(winner: string | undefined): void {
     this.#chosenFor = winner;
-    let chosen: Candidate | undefined;
-    for (const candidate of this.station.device.candidates(this.job.step)) {
-      const isWinner = winner !== undefined && candidateName(candidate) === winner;
-      const isRepaid = (candidate.loadMs ?? 0) <= this.station.busyMs;
-      if (chosen === undefined || (isWinner && isRepaid)) chosen = candidate;
-      if (isWinner && !isRepaid) this.#chosenFor = null;
-      if (winner === undefined || isWinner) break;
+    let chosen = this.#default;
+    for (const candidate of winner === undefined ? [] : this.station.device.candidates(this.job.step)) {
+      if (candidateName(candidate) !== winner) continue;
+      // A library is loaded only once this process has done enough work to repay that, so look again until then.
+      if ((candidate.loadMs ?? 0) <= this.station.busyMs) chosen = candidate;
+      else this.#chosenFor = null;
+      break;
     }
     if (!chosen || !this.candidate || candidateName(chosen) !== candidateName(this.candidate)) this.#switchTo(chosen);
   }

@@ -19,11 +19,20 @@ export interface Standings {
   /** How far down the list of candidates the race has got. */
   tried: number;
   /** Gave a wrong answer, failed to compile or faulted. */
-  readonly barred: Set<string>;
+  barred: Set<string>;
   isComplete: boolean;
   /** Milliseconds since 1970. */
   updatedAt: number;
 }
+
+const unraced = (): Standings => ({
+  winner: undefined,
+  speedUp: 1,
+  tried: 0,
+  barred: new Set(),
+  isComplete: false,
+  updatedAt: 0,
+});
 
 export interface Identity {
   readonly kind: DeviceKind;
@@ -37,7 +46,7 @@ export class DeviceKnowledge {
   /** When a process last opened it, in milliseconds since 1970. The cache forgets the devices unused longest. */
   usedAt = 0;
   profile: Profile | undefined = undefined;
-  readonly model = new CostModel();
+  model = new CostModel();
   readonly buckets = new RecentMap<string, Standings>(MAX_BUCKETS);
 
   constructor(identity: Identity) {
@@ -47,7 +56,7 @@ export class DeviceKnowledge {
   standings(bucket: string): Standings {
     let standings = this.buckets.get(bucket);
     if (!standings) {
-      standings = { winner: undefined, speedUp: 1, tried: 0, barred: new Set(), isComplete: false, updatedAt: 0 };
+      standings = unraced();
       this.buckets.set(bucket, standings);
     }
     return standings;
@@ -59,6 +68,15 @@ export class Knowledge {
 
   all(): DeviceKnowledge[] {
     return [...this.#devices.values()];
+  }
+
+  /** Bindings and stations keep their objects, so these are emptied in place. */
+  forget(): void {
+    for (const known of this.#devices.values()) {
+      known.profile = undefined;
+      known.model = new CostModel();
+      for (const [, standings] of known.buckets.entries()) Object.assign(standings, unraced());
+    }
   }
 
   byIdentity(identity: Identity): DeviceKnowledge {

@@ -1,5 +1,6 @@
 /** What a step asks of any device, from its description alone. */
 import { BYTES, type DType } from '../core/dtype.ts';
+import { hashOfText } from '../core/hash.ts';
 import { type Shape, sizeOf } from '../core/shape.ts';
 import type { Formula, Step } from '../graph/step.ts';
 import { ELEMENTWISE } from '../ops/elementwise.ts';
@@ -89,7 +90,7 @@ function demandOf(step: Step): Demand {
       const order = [a, b].map(({ strides }) => (strides[strides.length - 1] === 1 ? 'n' : 't')).join('');
       const kept = [a, b]
         .map(({ input }) => step.inputs[input])
-        .map(({ reused, nonZeros }) => (nonZeros === undefined ? +reused : 'sparse'));
+        .map(({ reused, nonZeros }) => (nonZeros !== undefined ? 'sparse' : reused ? 'reused' : 'fresh'));
       const traits = [order, ...kept, step.precision];
       return {
         flops: outputs * (2 * k + costOf(epilogue)),
@@ -108,7 +109,7 @@ function demandOf(step: Step): Demand {
         ...window.size,
         ...window.stride,
         ...window.dilation,
-        step.inputs[step.filter].reused,
+        step.inputs[step.filter].reused ? 'reused' : 'fresh',
         step.precision,
       ];
       return { flops: outputs * (2 * depth + costOf(epilogue)), reads, sizes, traits, isStrided: window.stride[1] > 1 };
@@ -162,7 +163,11 @@ export function workloadOf(step: Step): Workload {
   };
 }
 
-/** Steps in one bucket share a tuned winner. Each size counts, to the nearest power of two, and never their product. */
-export function bucketOf({ traits, sizes }: Workload): string {
-  return `${traits} ${sizes.map((size) => 2 ** Math.round(Math.log2(size))).join('x')}`;
+/**
+ * Steps in one bucket share a tuned winner. Each size counts, to the nearest power of two, and never their product.
+ * So does the default candidate, which differs wherever the kernels see a difference, such as alignment or reuse.
+ */
+export function bucketOf({ traits, sizes }: Workload, defaultCandidate: string): string {
+  const rounded = sizes.map((size) => 2 ** Math.round(Math.log2(size)));
+  return `${traits.replace(/ (reused|fresh)/g, '')} ${rounded.join('x')} ${hashOfText(defaultCandidate).toString(36)}`;
 }
