@@ -10,13 +10,13 @@ import type { Memory } from '../../../ir/kernel.ts';
 import type { Value } from '../../../ir/value.ts';
 import { type Bound, type BufferSlot, fixed, size, type ValueSlot } from '../../launch.ts';
 import { addressesAlong, copyBlock, type Matrix, matrixFrom, plainPanels, scratchMatrix } from './copy.ts';
-import { type Lookahead, multiplyTile, type Panel } from './microkernel.ts';
+import { type Lookahead, multiplyTile, type Panel, prefetchRun } from './microkernel.ts';
 import type { Arithmetic, SumType } from './product.ts';
 import { type Tiling, widthOf } from './tiles.ts';
 import type { Workspace } from './workspace.ts';
 
 /** Steps per turn in whole tiles. */
-const UNROLL = 4;
+export const UNROLL = 4;
 /** Rows of A copied at a time: whole tiles and whole cache lines of a transposed A, in little cache. */
 const STAGED_ROWS = 48;
 
@@ -74,9 +74,15 @@ export interface BlockWork {
   readonly sums: Sums;
   /** Whether `sums` hold earlier terms to add to. */
   readonly continues: Value;
+  /** Whether `sums` have left the core's caches since they were last used. */
+  readonly sumsAreCold?: boolean;
   /** B from `column` on. `live` is how many columns are left, at the right edge only. */
   panelAt(column: Value, live?: Value): Panel;
-  lookahead?(row: Value, column: Value): Lookahead;
+  /** How many rows of the next strip of A each tile prefetches. More than one must be contiguous. */
+  readonly rowsAhead?: Value;
+  /** What else the tile at this strip and column should prefetch as it goes. */
+  lookahead?(strip: Value, column: Value): Lookahead;
+  beforeTile?(row: Value, column: Value): void;
   /** Called when `height` rows from `row` are done. Their sums begin at `start`. */
   afterStrip?(row: Value, height: Value, start: Value): void;
 }
@@ -87,13 +93,29 @@ function tiledColumns(columns: Value, tiling: Tiling): Value {
   return padded.sub(padded.rem(widthOf(tiling)));
 }
 
+function lookaheads({ tiling, rowsAhead, lookahead }: BlockWork, row: Value, column: Value, a: Matrix): Lookahead[] {
+  const streams = lookahead ? [lookahead(row.div(tiling.rows), column)] : [];
+  if (!rowsAhead) return streams;
+  const below = column
+    .div(widthOf(tiling))
+    .mul(rowsAhead)
+    .min(tiling.rows - 1)
+    .add(tiling.rows);
+  return [...streams, { memory: a.memory, start: matrixFrom(a, below).start, leap: rowsAhead.mul(UNROLL) }];
+}
+
 function multiplyStrip(work: BlockWork, row: Value, rows: number, a: Matrix, start: Value): void {
   const { tiling, columns, depth, sums } = work;
   const { builder } = depth;
   const { lanes } = tiling;
   const multiply = (column: Value, vectors: number, live?: Value): void => {
     const unroll = rows === tiling.rows && vectors === tiling.vectors ? UNROLL : 1;
-    const options = { unroll, ahead: unroll > 1 ? work.lookahead?.(row, column) : undefined };
+    const options = { unroll, ahead: unroll > 1 ? lookaheads(work, row, column, a) : [] };
+    work.beforeTile?.(row, column);
+    if (work.sumsAreCold) {
+      for (const address of addressesAlong(start.add(column), sums.pitch, rows))
+        prefetchRun(sums.memory, address, vectors * lanes);
+    }
     const tile = multiplyTile({ rows, vectors, lanes }, a, work.panelAt(column, live), depth, options);
     const forEachSum = (use: (sum: (typeof tile)[0][0], index: Value, offset: number) => void): void =>
       addressesAlong(start.add(column), sums.pitch, rows).forEach(({ index, offset }, inTile) => {

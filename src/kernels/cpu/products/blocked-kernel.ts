@@ -1,20 +1,27 @@
 /** The kernels of the cache-blocked product. `blocked.ts` explains the scheme and chooses the sizes. */
 
 import type { Builder } from '../../../ir/builder.ts';
+import { ELEMENT_BYTES } from '../../../ir/kernel.ts';
 import type { Value } from '../../../ir/value.ts';
 import type { Bound, BufferSlot, ValueSlot } from '../../launch.ts';
 import { coordinatesOf } from '../cursor.ts';
-import { type BlockWork, multiplyBlock, type Private, type Staging } from './block.ts';
+import { type BlockWork, multiplyBlock, type Private, type Staging, UNROLL } from './block.ts';
 import { copyBlock, matrixFrom, type Panels, plainPanels, scratchMatrix } from './copy.ts';
-import { type EpilogueSpec, Outlet } from './epilogue.ts';
+import { type EpilogueSpec, Outlet, prefetchTile } from './epilogue.ts';
 import type { Tile } from './microkernel.ts';
+import { LINE_BYTES } from './microkernel.ts';
 import { matrixAt, type OperandSpec } from './product.ts';
 import { forEachItem, type Items } from './tasks.ts';
 import { type Tiling, widthOf } from './tiles.ts';
 
 /** Where the microkernel finds B. */
 export type SourceSpec =
-  | { readonly kind: 'inPlace'; readonly operand: OperandSpec; readonly hasPartialVector: boolean }
+  | {
+      readonly kind: 'inPlace';
+      readonly operand: OperandSpec;
+      readonly hasPartialVector: boolean;
+      readonly streamAhead?: ValueSlot;
+    }
   | { readonly kind: 'packed'; readonly operand: OperandSpec; readonly panels: Private }
   | { readonly kind: 'prepacked'; readonly memory: BufferSlot };
 
@@ -44,6 +51,13 @@ export interface BlockedSpec {
   /** Where the output is contiguous down the columns: room for the sums transposed. */
   readonly turned?: Private & { readonly pitch: ValueSlot };
   readonly epilogue: EpilogueSpec;
+  /** What is too large to be in the core's caches, and is prefetched. */
+  readonly cold: {
+    readonly rowsOfA?: ValueSlot;
+    readonly b: boolean;
+    readonly sums: boolean;
+    readonly output: boolean;
+  };
 }
 
 function panelsOf(memory: Panels['memory'], start: Value, depth: Value, tile: Tile): Panels {
@@ -67,6 +81,7 @@ function prepare(spec: Bound<BlockedSpec>, corner: Value[], depth: Value, column
   if (b.kind === 'inPlace') {
     return (column, live) => ({
       ...matrixFrom(source, 0, column),
+      streamAhead: b.streamAhead,
       lastCount: b.hasPartialVector ? live?.rem(tiling.lanes) : undefined,
     });
   }
@@ -75,8 +90,35 @@ function prepare(spec: Bound<BlockedSpec>, corner: Value[], depth: Value, column
   return panelReader(panels);
 }
 
+/**
+ * Has the last strips over the chunk of B at `corner` prefetch the next one: further down, or else the top of the next
+ * block, which the same thread is likely to take.
+ */
+function nextChunk(spec: Bound<BlockedSpec>, corner: Value[], rows: Value): BlockWork['lookahead'] {
+  const { b, tiling, block, whole, pass } = spec;
+  const [from, left] = corner.slice(-2);
+  const isLast = from.add(block.k).ge(pass.to);
+  const [top, first] = [isLast.select(pass.from, from.add(block.k)), isLast.select(left.add(block.n), left)];
+  const width = widthOf(tiling);
+  const source = b.kind === 'prepacked' ? b : b.operand;
+  const perLine = LINE_BYTES / ELEMENT_BYTES[source.memory.element];
+  // A tile prefetches a line a turn, so it takes this many strips to cover a panel.
+  const strips = UNROLL * Math.ceil(width / perLine);
+  return (strip, column) => {
+    const share = strip.sub(rows.div(tiling.rows).sub(strips).max(0)).max(0);
+    const turns = share.mul(block.k).div(UNROLL);
+    if (b.kind === 'prepacked') {
+      const start = first.add(column).mul(whole.k).add(top.mul(width)).add(turns.mul(perLine));
+      return { memory: b.memory, start, leap: start.like(perLine) };
+    }
+    const panel = matrixAt(b.operand, [...corner.slice(0, -2), top, first.add(column)]);
+    const start = matrixFrom(panel, share.rem(UNROLL).mul(block.k).div(UNROLL), share.div(UNROLL).mul(perLine)).start;
+    return { memory: panel.memory, start, leap: panel.rowStride };
+  };
+}
+
 export function blockedProduct(builder: Builder, spec: Bound<BlockedSpec>): void {
-  const { pass, tiling, whole, block, turned } = spec;
+  const { pass, tiling, whole, block, turned, cold } = spec;
   const thread = builder.builtin('thread');
   const [rowAxis, columnAxis] = [spec.grid.length - 2, spec.grid.length - 1];
   forEachItem(builder, pass.items, builder.builtin('groupX'), (item) => {
@@ -90,8 +132,11 @@ export function blockedProduct(builder: Builder, spec: Bound<BlockedSpec>): void
 
     builder.loop(pass.from, pass.to, block.k, (from) => {
       const depth = pass.to.sub(from).min(block.k);
+      const isLast = from.add(depth).eq(whole.k);
+      const prefetchOutput = (row: Value, column: Value): void =>
+        builder.branch(isLast, () => prefetchTile(spec.epilogue, [...batch, top.add(row), left.add(column)], tiling));
       const writeStrip = (row: Value, height: Value, start: Value): void =>
-        builder.branch(from.add(depth).eq(whole.k), () =>
+        builder.branch(isLast, () =>
           outlet
             .moved(rowAxis, row)
             .writeRows(rowAxis, scratchMatrix(sums.memory, start, sums.pitch, 1), height, columns),
@@ -106,6 +151,10 @@ export function blockedProduct(builder: Builder, spec: Bound<BlockedSpec>): void
         sums,
         continues: from.gt(0),
         panelAt: prepare(spec, [...batch, from, left], depth, columns),
+        sumsAreCold: cold.sums,
+        rowsAhead: cold.rowsOfA,
+        lookahead: cold.b ? nextChunk(spec, [...batch, from, left], rows) : undefined,
+        beforeTile: cold.output ? prefetchOutput : undefined,
         afterStrip: turned ? undefined : writeStrip,
       });
     });

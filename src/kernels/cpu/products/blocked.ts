@@ -7,6 +7,7 @@
  * part of the depth, and the sums of a wave of blocks wait in scratch between them.
  */
 
+import { BYTES } from '../../../core/dtype.ts';
 import { ceilDivide, roundUp, sizeOf } from '../../../core/shape.ts';
 import { type BufferSlot, buffer, launchOf, size } from '../../launch.ts';
 import type { Launch } from '../../program.ts';
@@ -25,6 +26,7 @@ import {
   type Product,
   rowStride,
 } from './product.ts';
+import type { Block } from './tasks.ts';
 import { chooseBlock, evenPart, MAX_TASK_CYCLES, SCRATCH_BYTES, shareItems, threadsFor } from './tasks.ts';
 import { MAX_STRIDED_ROWS, multiplyCycles, stepCycles, tilingOf, widthOf } from './tiles.ts';
 import type { Workspace } from './workspace.ts';
@@ -38,6 +40,8 @@ export interface Blocking {
   readonly source: SourceSpec['kind'];
   /** Whether to copy A even if it could be read where it lies. */
   readonly stagesA: boolean;
+  /** Whether to prefetch what is too large for the core's caches. */
+  readonly prefetches: boolean;
   /** With it, the launches do nothing unless this flag is raised. */
   readonly guard?: BufferSlot;
 }
@@ -54,6 +58,10 @@ const MAX_BLOCK_BYTES = 2 ** 19;
 /** A transposed block is read back at once, so it should still be in the second-level cache. */
 const MAX_TURNED_BYTES = 2 ** 16;
 const MAX_BLOCK_COLUMNS = 4096;
+/** A turn of the microkernel prefetches one line, which keeps up with this many rows of A. */
+const MAX_ROWS_AHEAD = 4;
+/** With more rows than this, waiting for B is too small a part of the time to repay prefetching it. */
+const MAX_ROWS_FOR_COLD_B = 512;
 
 export function mustStageA({ a, dtype, k }: Product, tile: Tile): boolean {
   return (
@@ -81,6 +89,26 @@ export function blockCycles(
     k * (stepCycles(tile, rows, columns, perMultiply) + rows * perA + columns * perB) +
     rows * columns * perSum +
     BLOCK_CYCLES;
+}
+
+function coldParts(
+  product: Product,
+  blocking: Blocking,
+  block: Block & { readonly depth: number; readonly carried: boolean },
+  target: CpuTarget,
+): BlockedSpec['cold'] {
+  const { dtype, batch, m, n, k, a, b } = product;
+  const { tile, source } = blocking;
+  if (!blocking.prefetches || source === 'inPlace') return { b: false, sums: false, output: false };
+  const isLarge = (length: number): boolean => sizeOf(batch) * length * BYTES[dtype] > target.cacheBytes[1] / 2;
+  const rowsPerTile = Math.min(MAX_ROWS_AHEAD, ceilDivide(tile.rows * widthOf(tile), block.columns));
+  const readsA = isLarge(m * k) && !blocking.stagesA && columnStride(a) === 1;
+  return {
+    rowsOfA: readsA ? size(rowStride(a) === block.depth ? rowsPerTile : 1) : undefined,
+    b: isLarge(k * n) && m <= MAX_ROWS_FOR_COLD_B && (source === 'prepacked' || columnStride(b) === 1),
+    sums: block.carried,
+    output: isLarge((m * n) / 2) && !isTurned(product),
+  };
 }
 
 /** B must be the same matrix throughout the batch. */
@@ -154,7 +182,13 @@ export function blockedLaunches(
   const operand = operandSpec(product.b, dtype);
   const hasPartialVector = source === 'inPlace' && n % lanes !== 0;
   const sourceSpec = (): SourceSpec => {
-    if (source === 'inPlace') return { kind: source, operand, hasPartialVector };
+    if (source === 'inPlace')
+      return {
+        kind: source,
+        operand,
+        hasPartialVector,
+        streamAhead: blocking.prefetches ? size(depth * rowStride(product.b)) : undefined,
+      };
     if (source === 'prepacked') return { kind: source, memory: prepackedForm(product, tile, workspace, target) };
     return { kind: source, operand, panels: privateScratch(workspace, type, depth * block.columns, threads) };
   };
@@ -181,6 +215,7 @@ export function blockedLaunches(
       ? { ...privateScratch(workspace, type, block.columns * turnedPitch, threads), pitch: size(turnedPitch) }
       : undefined,
     epilogue: epilogueSpec(product.output, target),
+    cold: coldParts(product, blocking, { ...block, depth, carried }, target),
   };
 
   // A huge product has thousands of passes. They differ only in `pass`, which makes the kernel's first arguments.

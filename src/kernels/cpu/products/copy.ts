@@ -62,6 +62,22 @@ export function forEachVector(length: Value, lanes: number, body: (first: Value,
   builder.branch(rest.gt(0), () => body(whole, rest));
 }
 
+/** Every other element, `count` of them. Narrow images under a stride of 2 are made of little else. */
+function loadEvens(memory: Memory, { index, offset }: Address, lanes: number, count: Value): Value {
+  const [low, high] = [0, lanes].map((skip) => {
+    const live = count
+      .mul(2)
+      .sub(1 + skip)
+      .max(0)
+      .min(lanes);
+    return index.builder.load(memory, index, { lanes, offset: offset + skip, count: live });
+  });
+  return low.shuffle(
+    high,
+    range(lanes).map((lane) => 2 * lane),
+  );
+}
+
 /** Reads along rows. With `exact`, nothing past the last column is written. */
 export function copyRows(source: Matrix, target: Panels, rows: Value, columns: Value, exact = false): void {
   const { builder } = rows;
@@ -70,21 +86,29 @@ export function copyRows(source: Matrix, target: Panels, rows: Value, columns: V
   const width = vectors * lanes;
   const whole = columns.sub(columns.rem(width));
   const move = (from: Address, to: Value, offset: number, count?: Value): void => {
-    const value = decode(loadAlong(source.memory, from, columnStride, { lanes, count }), source.dtype);
+    const loaded =
+      count && columnStride.constant === 2
+        ? loadEvens(source.memory, from, lanes, count)
+        : loadAlong(source.memory, from, columnStride, { lanes, count });
+    const value = decode(loaded, source.dtype);
     builder.store(target.memory, to, value, { offset, count: exact ? count : undefined });
   };
-  builder.loop(0, rows, 1, (row) => {
-    const from = at(matrixFrom(source, row).start);
-    const to = target.start.add(row.mul(target.rowStride));
-    builder.loop(0, whole, width, (column) => {
-      const first = advance(from, columnStride, column);
-      const panel = to.add(column.mul(target.panelStride));
-      for (const vector of range(vectors)) move(advance(first, columnStride, vector * lanes), panel, vector * lanes);
-    });
-    builder.loop(whole, columns, lanes, (column) => {
-      const panel = to.add(whole.mul(target.panelStride)).add(column.sub(whole));
-      move(advance(from, columnStride, column), panel, 0, columns.sub(column).min(lanes));
-    });
+  const forEachRow = (body: (from: Address, to: Value) => void): void =>
+    builder.loop(0, rows, 1, (row) =>
+      body(at(matrixFrom(source, row).start), target.start.add(row.mul(target.rowStride))),
+    );
+  builder.branch(whole.gt(0), () =>
+    forEachRow((from, to) =>
+      builder.loop(0, whole, width, (column) => {
+        const first = advance(from, columnStride, column);
+        const panel = to.add(column.mul(target.panelStride));
+        for (const vector of range(vectors)) move(advance(first, columnStride, vector * lanes), panel, vector * lanes);
+      }),
+    ),
+  );
+  builder.loop(whole, columns, lanes, (column) => {
+    const [count, place] = [columns.sub(column).min(lanes), whole.mul(target.panelStride).add(column.sub(whole))];
+    forEachRow((from, to) => move(advance(from, columnStride, column), to.add(place), 0, count));
   });
 }
 

@@ -16,8 +16,10 @@ import {
 import type { CpuTarget } from '../../target.ts';
 import { type Address, advance, storeAlong } from '../access.ts';
 import { Cursor, type Known, lanesFor, type Vector } from '../cursor.ts';
-import { at, copyBlock, forEachVector, type Matrix, matrixFrom, type Panels } from './copy.ts';
+import { addressesAlong, at, copyBlock, forEachVector, type Matrix, matrixFrom, type Panels } from './copy.ts';
+import { prefetchRun, type Tile } from './microkernel.ts';
 import { addressOf, type Destination } from './product.ts';
+import { widthOf } from './tiles.ts';
 
 export interface EpilogueSpec {
   readonly formula: FormulaSpec;
@@ -34,6 +36,16 @@ export function epilogueSpec(output: Destination, target: CpuTarget): EpilogueSp
 /** Roughly how many vector instructions it takes. */
 export function epilogueCost(epilogue: Formula): number {
   return epilogue.reduce((cost, term) => cost + (term.kind === 'apply' ? ELEMENTWISE[term.op].cost : 1), 0);
+}
+
+/** Prefetches a tile of the output at `corner`, and of each operand of the epilogue that is laid out like it. */
+export function prefetchTile(spec: Bound<EpilogueSpec>, corner: readonly Value[], tile: Tile): void {
+  for (const { memory, layout } of [spec, ...spec.formula.leaves]) {
+    const [down, across] = layout?.strides.slice(-2) ?? [];
+    if (!memory || !layout || down.constant === 0 || across.constant !== 1) continue;
+    for (const row of addressesAlong(addressOf(layout, corner), down, tile.rows))
+      prefetchRun(memory, row, widthOf(tile));
+  }
 }
 
 /** A point of the output. */

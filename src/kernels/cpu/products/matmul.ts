@@ -9,6 +9,7 @@ import { dotCycles, dotRows, dotsLaunch, MAX_DOT_COLUMNS } from './dots.ts';
 import { epilogueCost } from './epilogue.ts';
 import { withFallback } from './guard.ts';
 import type { Tile } from './microkernel.ts';
+import { canPrefetch } from './microkernel.ts';
 import { arithmeticOf, columnStride, isStoredAsSummed, type Product, rowStride, transposed } from './product.ts';
 import { MAX_INLINE_COST, smallCycles, smallLaunch, smallTiles } from './small.ts';
 import { entriesOf, sparseCycles, sparseLaunch, sparseWidths } from './sparse.ts';
@@ -82,13 +83,13 @@ function dotWays(product: Product, target: CpuTarget): Way[] {
 
 function blockedWay(product: Product, blocking: Blocking, bias: number, target: CpuTarget): Way {
   const { m, n } = product;
-  const { tile, depth, cacheShare, source, stagesA } = blocking;
+  const { tile, depth, cacheShare, source, stagesA, prefetches } = blocking;
   const streams = source === 'inPlace' && m <= MAX_STREAMED_ROWS;
   // A block's operands are fetched once for it, so the estimate takes a block of the usual size.
   const [rows, columns] = [Math.min(m, 80 * tile.rows), Math.min(n, roundUp(streams ? 4096 : 256, widthOf(tile)))];
   return {
     family: streams ? 'matmul.streamed' : `matmul.${source}`,
-    schedule: { tile: tileName(tile), depth, cacheShare, stagesA },
+    schedule: { tile: tileName(tile), depth, cacheShare, stagesA, prefetches },
     cycles: blockCycles(product, blocking, target)(rows, columns) * (m / rows) * (n / columns) * bias,
     breadth: streams ? ceilDivide(n, 4096) : ceilDivide(m, 48) * ceilDivide(n, 64),
     launches: (part, workspace) => {
@@ -100,7 +101,14 @@ function blockedWay(product: Product, blocking: Blocking, bias: number, target: 
 
 function usualBlocking(product: Product, tile: Tile, target: CpuTarget): Blocking {
   const depth = CHUNK_BYTES / arithmeticOf(product.dtype, target).bytes;
-  return { tile, depth, cacheShare: CACHE_SHARE, source: 'packed', stagesA: mustStageA(product, tile) };
+  return {
+    tile,
+    depth,
+    cacheShare: CACHE_SHARE,
+    source: 'packed',
+    stagesA: mustStageA(product, tile),
+    prefetches: canPrefetch(target),
+  };
 }
 
 function blockedWays(product: Product, target: CpuTarget, varied: boolean): Way[] {
@@ -121,6 +129,7 @@ function blockedWays(product: Product, target: CpuTarget, varied: boolean): Way[
         bases.push([{ ...usual, source: 'inPlace' }, isCached ? bias : 2 * bias]);
     }
     const variations = (base: Blocking): Blocking[] => [
+      ...(base.prefetches ? [{ ...base, prefetches: false }] : []),
       ...[2 / 3, 4 / 3, 2].map((scale) => ({ ...base, depth: roundUp(base.depth * scale, 4) })),
       ...[0.2, 0.6].map((cacheShare) => ({ ...base, cacheShare })),
       ...(base.stagesA ? [] : [{ ...base, stagesA: true }]),

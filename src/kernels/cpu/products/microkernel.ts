@@ -2,7 +2,9 @@
  * The innermost loop of every product: a tile of sums held in registers. Each step broadcasts one column of A, loads one
  * row of B, and adds their outer product, so r + v loads feed r × v multiply-adds.
  */
+import type { Dialect } from '../../../ir/builder.ts';
 import type { Memory } from '../../../ir/kernel.ts';
+import { ELEMENT_BYTES } from '../../../ir/kernel.ts';
 import type { Value, Variable } from '../../../ir/value.ts';
 import { decode, REGISTER_TYPE } from '../../../ops/storage.ts';
 import { type Address, advance, range } from '../access.ts';
@@ -20,19 +22,36 @@ export interface Panel extends Matrix {
   readonly rowOffsets?: { readonly memory: Memory; readonly start: Value };
   /** The live lanes of the last vector, where the rest may not be read. */
   readonly lastCount?: Value;
+  /** For a B that streams from memory: each step prefetches its row of the panel that is this many elements on. */
+  readonly streamAhead?: Value;
 }
 
-/** Memory that a later tile will read: each step of this one prefetches `pace` elements further into it. */
+/** Memory that a later tile will read: each turn of this one prefetches a line of it, and moves on by `leap`. */
 export interface Lookahead {
   readonly memory: Memory;
   readonly start: Value;
-  readonly pace: Value;
+  readonly leap: Value;
 }
 
 export interface TileOptions {
   /** Steps per turn of the loop. More saves counting, and costs code. */
   readonly unroll: number;
-  readonly ahead?: Lookahead;
+  readonly ahead?: readonly Lookahead[];
+}
+
+export const LINE_BYTES = 64;
+
+/** WebAssembly has no prefetch, so working out what to prefetch would be wasted. */
+export function canPrefetch({ indexBits }: Dialect): boolean {
+  return indexBits === 64;
+}
+
+/** Prefetches `length` contiguous elements. */
+export function prefetchRun(memory: Memory, { index, offset }: Address, length: number): void {
+  const { builder } = index;
+  if (!canPrefetch(builder.dialect)) return;
+  const perLine = LINE_BYTES / ELEMENT_BYTES[memory.element];
+  for (let first = 0; first < length; first += perLine) builder.prefetch(memory, index, offset + first);
 }
 
 export function multiplyAdd(x: Value, y: Value, sum: Value): Value {
@@ -44,7 +63,7 @@ export function multiplyTile(tile: Tile, a: Matrix, b: Panel, depth: Value, opti
   const { builder } = depth;
   const { rows, vectors, lanes } = tile;
   const { rowOffsets } = b;
-  const { ahead } = options;
+  const ahead = canPrefetch(builder.dialect) ? (options.ahead ?? []) : [];
   // Engines with no fused multiply-add also hoist every load of a turn above its arithmetic, and would spill.
   const unroll = builder.dialect.fusedMultiplyAdd ? options.unroll : 1;
   const zero = builder.constant(REGISTER_TYPE[a.dtype], 0, lanes);
@@ -58,7 +77,7 @@ export function multiplyTile(tile: Tile, a: Matrix, b: Panel, depth: Value, opti
   const rowsOfA = starts.map(({ index, offset }) => ({ index: walkers.get(index) as Variable, offset }));
   const rowOfB = builder.variable(rowOffsets?.start ?? b.start);
   const strideOfB = rowOffsets ? builder.index(1) : b.rowStride;
-  const prefetched = ahead && builder.variable(ahead.start);
+  const prefetched = ahead.map(({ start }) => builder.variable(start));
 
   const accumulate = (step: number): void => {
     let rowStart: Address = advance(at(rowOfB), strideOfB, step);
@@ -66,6 +85,7 @@ export function multiplyTile(tile: Tile, a: Matrix, b: Panel, depth: Value, opti
       const distance = builder.load(rowOffsets.memory, rowStart.index, { offset: rowStart.offset });
       rowStart = at(b.start.add(distance.convert('index')));
     }
+    if (b.streamAhead) prefetchRun(b.memory, advance(rowStart, b.streamAhead, 1), vectors * lanes);
     const broadcast = (row: number): Value => {
       const { index, offset } = advance(rowsOfA[row], a.columnStride, step);
       return decode(builder.load(a.memory, index, { lanes, offset, splat: true }), a.dtype);
@@ -98,12 +118,12 @@ export function multiplyTile(tile: Tile, a: Matrix, b: Panel, depth: Value, opti
   };
 
   const left = depth.rem(unroll);
-  const leap = ahead?.pace.mul(unroll);
+
   builder.loop(left, depth, unroll, () => {
-    if (ahead && prefetched && leap) {
-      builder.prefetch(ahead.memory, prefetched);
-      prefetched.set(prefetched.add(leap));
-    }
+    ahead.forEach(({ memory, leap }, stream) => {
+      builder.prefetch(memory, prefetched[stream]);
+      prefetched[stream].set(prefetched[stream].add(leap));
+    });
     walk(unroll);
   });
   builder.loop(0, left, 1, () => walk(1));

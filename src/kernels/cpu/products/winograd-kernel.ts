@@ -1,4 +1,5 @@
 /** The kernels of Winograd convolution. `winograd.ts` explains the scheme and chooses the sizes. */
+
 import type { DType } from '../../../core/dtype.ts';
 import type { Builder } from '../../../ir/builder.ts';
 import type { Memory } from '../../../ir/kernel.ts';
@@ -6,7 +7,7 @@ import type { Value, ValueLike } from '../../../ir/value.ts';
 import type { Bound, BufferSlot, ValueSlot } from '../../launch.ts';
 import { range } from '../access.ts';
 import { coordinatesOf } from '../cursor.ts';
-import { multiplyBlock, type Private } from './block.ts';
+import { multiplyBlock, type Private, UNROLL } from './block.ts';
 import { addressesAlong, copyBlock, type Matrix, plainPanels, scratchMatrix } from './copy.ts';
 import { type EpilogueSpec, Outlet } from './epilogue.ts';
 import { FiniteCheck } from './guard.ts';
@@ -175,9 +176,9 @@ function multiplyPoints(spec: Spec, own: Value, patches: Value, firstFilter: Val
       continues: builder.constant('bool', 0),
       panelAt: (column) => scratchMatrix(weights, panelStart(column), width, 1),
       // The strips share out the fetching of the next point's panel.
-      lookahead: (row, column) => {
-        const start = panelStart(column).add(row.div(tiling.rows).mul(pace).add(width).mul(channels));
-        return { memory: weights, start, pace };
+      lookahead: (strip, column) => {
+        const start = panelStart(column).add(strip.mul(pace).add(width).mul(channels));
+        return { memory: weights, start, leap: pace.mul(UNROLL) };
       },
     });
   });
