@@ -34,6 +34,7 @@ export const nodePlatform: Platform = {
     cpu: async (options) => (await import('./devices/cpu/open.ts')).openCpu(options),
     wasm: async (options) => (await import('./devices/wasm/open.ts')).openWasm(options),
     cuda: async () => (await import('./devices/cuda/open.ts')).openCuda(),
+    opencl: async () => (await import('./devices/opencl/open.ts')).openOpencl(),
     webgpu: async (options) => (await import('./devices/webgpu/open.ts')).openWebgpu(options),
   },
 };

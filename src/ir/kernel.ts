@@ -114,6 +114,8 @@ export interface Kernel {
   readonly arguments: readonly ScalarType[];
   /** Threads per workgroup; 1 on CPUs. */
   readonly workgroupSize: number;
+  /** A hint on GPUs: use few enough registers that this many workgroups share a compute unit. */
+  readonly residentGroups?: number;
   readonly indexBits: 32 | 64;
   readonly body: readonly Instruction[];
 }

@@ -48,6 +48,7 @@ export function emitPtx(kernel: Kernel, architecture: Architecture): PtxModule {
     '.extern .shared .align 1024 .b8 shared_memory[];',
     `.visible .entry ${kernel.name}(${parameters.join(', ')})`,
     `.reqntid ${kernel.workgroupSize}, 1, 1`,
+    ...(kernel.residentGroups ? [`.minnctapersm ${kernel.residentGroups}`] : []),
     ...writer.directives,
     '{',
     '  .reg .pred %true, %false;',

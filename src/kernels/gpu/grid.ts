@@ -28,13 +28,15 @@ export interface Grid {
   readonly target: GpuTarget;
   readonly workgroupSize: number;
   readonly groups: number;
+  /** As in `Kernel`. It must follow from the spec and the target. */
+  readonly residentGroups?: number;
 }
 
 /** As `launchOf`. Workgroups past the limit along x continue along y and z, which the generator never sees. */
 export function gpuLaunch<Spec>(
   generate: (thread: Thread, spec: Bound<Spec>) => void,
   spec: Spec,
-  { name, target, workgroupSize, groups }: Grid,
+  { name, target, workgroupSize, groups, residentGroups }: Grid,
 ): Launch {
   const [maxX, maxY] = target.maxGroups;
   const z = ceilDivide(groups, maxX * maxY);
@@ -54,7 +56,8 @@ export function gpuLaunch<Spec>(
     const group = row.mul(bound.folded.x).add(first);
     builder.branch(group.lt(bound.folded.groups), () => run(group));
   };
-  return launchOf(generateWhole, whole, { name, dialect: target, groups: [x, y, z], workgroupSize });
+  const launch = launchOf(generateWhole, whole, { name, dialect: target, groups: [x, y, z], workgroupSize });
+  return { ...launch, build: () => ({ ...launch.build(), residentGroups }) };
 }
 
 /** What one workgroup takes of a compute unit. */

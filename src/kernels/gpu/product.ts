@@ -235,7 +235,9 @@ export function productLaunches(
     split: splits > 1 ? { batches: size(batch), depth: size(depthOf(k, schedule)) } : undefined,
   };
   const groups = splits * batch * down * across;
-  const launch = gpuLaunch(productKernel, spec, { name: 'product', target, workgroupSize: threads, groups });
+  const resident = residentGroups(target, footprintOf(schedule, dtype, target));
+  const grid = { name: 'product', target, workgroupSize: threads, groups, residentGroups: resident };
+  const launch = gpuLaunch(productKernel, spec, grid);
   if (splits === 1) return { launches: [launch], scratch: [] };
   const finish = sumPartials({ position: scratchAt, dtype: wide, splits, shape }, product.epilogue, target);
   return { launches: [launch, finish], scratch: [splits * sizeOf(shape) * BYTES[wide]] };
