@@ -21,7 +21,7 @@ export class Context {
   readonly stream: number;
   readonly #handle: number;
   /** Each object that closing must free, and the function that does it. Others in the process may share the context. */
-  readonly #owned = new Map<number, DriverFunction>();
+  readonly #owned = new Map<number, DriverFunction | Call>();
   readonly #spareEvents: number[] = [];
   readonly #background = new Set<Promise<unknown>>();
   #closing: Promise<void> | undefined;
@@ -49,7 +49,7 @@ export class Context {
     this.check(this.api.cuCtxSetCurrent(this.#handle), 'cuCtxSetCurrent');
   }
 
-  check(status: number, name: DriverFunction): void {
+  check(status: number, name: string): void {
     if (status === 0) return;
     try {
       this.driver.check(status, name);
@@ -81,7 +81,7 @@ export class Context {
     return work;
   }
 
-  own(handle: number, destructor: DriverFunction): number {
+  own(handle: number, destructor: DriverFunction | Call): number {
     this.#owned.set(handle, destructor);
     return handle;
   }
@@ -176,7 +176,7 @@ export class Context {
     return handles.flatMap((handle) => {
       const destructor = this.#owned.get(handle);
       this.#owned.delete(handle);
-      return destructor ? [this.driver.call(destructor, handle)] : [];
+      return typeof destructor === 'string' ? this.driver.call(destructor, handle) : (destructor ?? []);
     });
   }
 

@@ -8,6 +8,7 @@ import type { Device, DeviceInfo } from '../device.ts';
 import { ProgramCache } from '../programs.ts';
 import type { Card } from './card.ts';
 import { Context } from './context.ts';
+import { Cublas, type CublasCandidate, cublasCandidate, epilogueStep } from './cublas.ts';
 import type { Driver } from './driver.ts';
 import { type KernelCode, loadKernel } from './kernel.ts';
 import { Queue } from './queue.ts';
@@ -29,19 +30,28 @@ export class CudaDevice implements Device<CudaBuffer, CudaRoutine> {
   readonly info: DeviceInfo;
   readonly #driver: Driver;
   readonly #card: Card;
+  readonly #cublasPath: string | undefined;
   #session: Awaitable<Session> | undefined;
+  #cublas: Promise<Cublas> | undefined;
 
-  constructor(driver: Driver, card: Card) {
+  constructor(driver: Driver, card: Card, cublasPath: string | undefined) {
     this.info = card.info;
+    this.#cublasPath = cublasPath;
     this.#driver = driver;
     this.#card = card;
   }
 
-  candidates(step: Step): Iterable<Candidate> {
-    return cudaRecipes(step, this.#card.target);
+  *candidates(step: Step): Iterable<Candidate> {
+    let library = this.#cublasPath === undefined ? undefined : cublasCandidate(step, this.#cublas !== undefined);
+    for (const recipe of cudaRecipes(step, this.#card.target)) {
+      yield recipe;
+      if (library) yield library;
+      library = undefined;
+    }
   }
 
   compile(_step: Step, candidate: Candidate): Awaitable<CudaRoutine> {
+    if ('gemm' in candidate) return this.#compileCublas(candidate as CublasCandidate);
     return andThen(this.#open(), ({ context, programs }) => {
       const program = (candidate as Recipe).program();
       return andThen(programs.compile(program), (compiled) => routineOf(context, program, compiled));
@@ -86,6 +96,15 @@ export class CudaDevice implements Device<CudaBuffer, CudaRoutine> {
     if (opened.status === 'rejected' || !opened.value) return;
     opened.value.programs.close();
     await opened.value.context.close();
+  }
+
+  async #compileCublas(candidate: CublasCandidate): Promise<CudaRoutine> {
+    const { context } = await this.#open();
+    this.#cublas ??= Cublas.open(context, this.#cublasPath as string);
+    const cublas = await this.#cublas;
+    const step = epilogueStep(candidate.gemm.step);
+    const [recipe] = step ? this.candidates(step) : [];
+    return cublas.routine(candidate, step && (await this.compile(step, recipe)));
   }
 
   #open(): Awaitable<Session> {

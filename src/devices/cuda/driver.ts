@@ -131,6 +131,8 @@ export class Driver {
 
   check(status: number, name: string): void {
     if (status === 0) return;
+    // Libraries on top of the driver number their statuses differently.
+    if (!(name in DRIVER_FUNCTIONS)) throw new DeviceError(`${name} failed with status ${status}`);
     const text = resultCell();
     const known = this.api.cuGetErrorName(status, text) === 0;
     const message = `${name} failed with ${known ? this.koffi.decode(text, 'str') : 'an unknown error'} (${status})`;

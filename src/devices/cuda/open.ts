@@ -1,5 +1,6 @@
 import type { Device } from '../device.ts';
 import { describeCard } from './card.ts';
+import { findCublas } from './cublas.ts';
 import { CudaDevice } from './device.ts';
 import { Driver } from './driver.ts';
 
@@ -10,6 +11,7 @@ export function openCuda(): Promise<Device[]> {
 /** Every card of the driver in this library. None gets a context until it is given work. */
 export async function openCudaFrom(library: string): Promise<Device[]> {
   const driver = await Driver.load(library);
+  const cublas = await findCublas(driver.version);
   const length = driver.query('cuDeviceGetCount');
-  return Array.from({ length }, (_, ordinal) => new CudaDevice(driver, describeCard(driver, ordinal)));
+  return Array.from({ length }, (_, ordinal) => new CudaDevice(driver, describeCard(driver, ordinal), cublas));
 }
