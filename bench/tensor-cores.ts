@@ -10,7 +10,7 @@ import { mkdtempSync, rmSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import Table from 'cli-table3';
-import { createRuntime, save, type Tensor } from '../src/node.ts';
+import { createRuntime, type Tensor } from '../src/node.ts';
 
 interface Case {
   readonly name: string;
@@ -110,7 +110,7 @@ for (const [index, job] of cases.entries()) {
   const sampled = (x: Tensor): Tensor => x.slice([0], [x.shape[0]], [Math.ceil(x.shape[0] / SAMPLED_ROWS)]);
   const [x, ...rest] = operands;
   const record = Object.fromEntries([sampled(result), sampled(x), ...rest].map((tensor, at) => [at, tensor]));
-  await save(join(folder, `${index}.safetensors`), record);
+  await runtime.save(join(folder, `${index}.safetensors`), record);
 }
 await runtime.close();
 
