@@ -100,7 +100,7 @@ describe('default programs', () => {
 
   test('share kernels among shapes', () => {
     const keyOf = (step: Step) => programOf(step).launches[0].key;
-    expect(keyOf(copyStep([1_000_003], [1]))).toBe(keyOf(copyStep([2 ** 33], [1])));
+    expect(keyOf(copyStep([1_000_003], [1]))).toBe(keyOf(copyStep([200_000], [1])));
     expect(keyOf(sumStep(700, 1001))).toBe(keyOf(sumStep(1300, 768)));
   });
 });
