@@ -66,6 +66,8 @@ export interface Sums {
 
 export interface BlockWork {
   readonly tiling: Tiling;
+  /** Steps per turn in whole tiles, if not the usual. */
+  readonly unroll?: number;
   readonly rows: Value;
   readonly columns: Value;
   readonly depth: Value;
@@ -109,7 +111,7 @@ function multiplyStrip(work: BlockWork, row: Value, rows: number, a: Matrix, sta
   const { builder } = depth;
   const { lanes } = tiling;
   const multiply = (column: Value, vectors: number, live?: Value): void => {
-    const unroll = rows === tiling.rows && vectors === tiling.vectors ? UNROLL : 1;
+    const unroll = rows === tiling.rows && vectors === tiling.vectors ? (work.unroll ?? UNROLL) : 1;
     const options = { unroll, ahead: unroll > 1 ? lookaheads(work, row, column, a) : [] };
     work.beforeTile?.(row, column);
     if (work.sumsAreCold) {

@@ -35,6 +35,8 @@ export interface BlockedSpec {
   };
   readonly guard?: BufferSlot;
   readonly tiling: Tiling;
+  /** For a B that streams from memory: a chunk takes `streams` rows that lie `chunks` apart, the next the rows below. */
+  readonly streaming?: { readonly streams: number; readonly chunks: ValueSlot };
   /** [...batch, blocks down, blocks across] */
   readonly grid: readonly ValueSlot[];
   readonly whole: { readonly m: ValueSlot; readonly n: ValueSlot; readonly k: ValueSlot };
@@ -81,6 +83,7 @@ function prepare(spec: Bound<BlockedSpec>, corner: Value[], depth: Value, column
   if (b.kind === 'inPlace') {
     return (column, live) => ({
       ...matrixFrom(source, 0, column),
+      rowStride: source.rowStride.mul(spec.streaming?.chunks ?? 1),
       streamAhead: b.streamAhead,
       lastCount: b.hasPartialVector ? live?.rem(tiling.lanes) : undefined,
     });
@@ -118,7 +121,7 @@ function nextChunk(spec: Bound<BlockedSpec>, corner: Value[], rows: Value): Bloc
 }
 
 export function blockedProduct(builder: Builder, spec: Bound<BlockedSpec>): void {
-  const { pass, tiling, whole, block, turned, cold } = spec;
+  const { pass, tiling, whole, block, turned, cold, streaming } = spec;
   const thread = builder.builtin('thread');
   const [rowAxis, columnAxis] = [spec.grid.length - 2, spec.grid.length - 1];
   forEachItem(builder, pass.items, builder.builtin('groupX'), (item) => {
@@ -131,8 +134,11 @@ export function blockedProduct(builder: Builder, spec: Bound<BlockedSpec>): void
     const outlet = Outlet.at(spec.epilogue, [...batch, top, left]);
 
     builder.loop(pass.from, pass.to, block.k, (from) => {
-      const depth = pass.to.sub(from).min(block.k);
-      const isLast = from.add(depth).eq(whole.k);
+      const first = streaming ? from.div(block.k) : from;
+      const spacing = streaming?.chunks ?? builder.index(1);
+      const depth = streaming ? whole.k.sub(first).sub(1).div(spacing).add(1) : pass.to.sub(from).min(block.k);
+      const a = matrixAt(spec.a, [...batch, top, first]);
+      const isLast = from.add(block.k).ge(whole.k);
       const prefetchOutput = (row: Value, column: Value): void =>
         builder.branch(isLast, () => prefetchTile(spec.epilogue, [...batch, top.add(row), left.add(column)], tiling));
       const writeStrip = (row: Value, height: Value, start: Value): void =>
@@ -143,14 +149,15 @@ export function blockedProduct(builder: Builder, spec: Bound<BlockedSpec>): void
         );
       multiplyBlock({
         tiling,
+        unroll: streaming?.streams,
         rows,
         columns,
         depth,
-        a: matrixAt(spec.a, [...batch, top, from]),
+        a: { ...a, columnStride: a.columnStride.mul(spacing) },
         staging: spec.staging,
         sums,
         continues: from.gt(0),
-        panelAt: prepare(spec, [...batch, from, left], depth, columns),
+        panelAt: prepare(spec, [...batch, first, left], depth, columns),
         sumsAreCold: cold.sums,
         rowsAhead: cold.rowsOfA,
         lookahead: cold.b ? nextChunk(spec, [...batch, from, left], rows) : undefined,

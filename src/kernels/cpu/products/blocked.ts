@@ -53,11 +53,14 @@ const TRANSPOSE_CYCLES = 6;
 /** Of starting a tile and storing its sums, per vector. */
 const TILE_CYCLES = 2.5;
 const BLOCK_CYCLES = 300;
+/** Of starting on a row of B, before the processor has seen which way it is being read. */
+const ROW_CYCLES = 16;
 /** The most sums in a block. More repay packing better, and make fewer tasks of a wave. */
 const MAX_BLOCK_BYTES = 2 ** 19;
 /** A transposed block is read back at once, so it should still be in the second-level cache. */
 const MAX_TURNED_BYTES = 2 ** 16;
 const MAX_BLOCK_COLUMNS = 4096;
+const MAX_STREAMS = 16;
 /** A turn of the microkernel prefetches one line, which keeps up with this many rows of A. */
 const MAX_ROWS_AHEAD = 4;
 /** With more rows than this, waiting for B is too small a part of the time to repay prefetching it. */
@@ -83,10 +86,11 @@ export function blockCycles(
   const perA = share * (FETCH_CYCLES + (blocking.stagesA ? TRANSPOSE_CYCLES : 0));
   const packing = columnStride(b) === 1 ? COPY_CYCLES : TRANSPOSE_CYCLES;
   const perB = share * (FETCH_CYCLES + (source === 'packed' ? packing : 0));
+  const perRowOfB = source !== 'prepacked' && columnStride(b) === 1 ? ROW_CYCLES : 0;
   const perVector = TILE_CYCLES * ceilDivide(k, blocking.depth) + epilogueCost(product.output.epilogue) / 2;
   const perSum = perVector / tile.lanes + (isTurned(product) ? share * TRANSPOSE_CYCLES : 0);
   return (rows, columns) =>
-    k * (stepCycles(tile, rows, columns, perMultiply) + rows * perA + columns * perB) +
+    k * (stepCycles(tile, rows, columns, perMultiply) + rows * perA + columns * perB + perRowOfB) +
     rows * columns * perSum +
     BLOCK_CYCLES;
 }
@@ -187,7 +191,7 @@ export function blockedLaunches(
         kind: source,
         operand,
         hasPartialVector,
-        streamAhead: blocking.prefetches ? size(depth * rowStride(product.b)) : undefined,
+        streamAhead: blocking.prefetches ? size(rowStride(product.b)) : undefined,
       };
     if (source === 'prepacked') return { kind: source, memory: prepackedForm(product, tile, workspace, target) };
     return { kind: source, operand, panels: privateScratch(workspace, type, depth * block.columns, threads) };
@@ -198,6 +202,7 @@ export function blockedLaunches(
   const spec: BlockedSpec = {
     pass: { firstBlock: size(0), from: size(0), to: size(k), items },
     tiling: hasPartialVector && tiling.edgeVectors === 0 ? { ...tiling, edgeVectors: tile.vectors } : tiling,
+    streaming: blocking.depth <= MAX_STREAMS ? { streams: blocking.depth, chunks: size(chunks) } : undefined,
     guard: blocking.guard,
     grid: grid.map(size),
     whole: { m: size(m), n: size(n), k: size(k) },

@@ -1,7 +1,9 @@
 /**
  * A matrix with contiguous rows times a few vectors, as dot products: lanes run along the depth, and are added up at the
- * end. The matrix is read once, several rows at a time, so this runs at the speed of memory.
+ * end. The matrix is read once, so this runs at the speed of memory, which a core reaches only with many long streams.
+ * So the rows of a tile lie far apart, and each runs on into the row below it.
  */
+
 import { BYTES } from '../../../core/dtype.ts';
 import { ceilDivide, sizeOf } from '../../../core/shape.ts';
 import type { Builder } from '../../../ir/builder.ts';
@@ -13,9 +15,10 @@ import type { CpuTarget } from '../../target.ts';
 import { range } from '../access.ts';
 import { coordinatesOf } from '../cursor.ts';
 import { type Private, pitchFor, privateScratch } from './block.ts';
-import { copyBlock, type Matrix, matrixFrom, plainPanels } from './copy.ts';
+import { addressesAlong, copyBlock, type Matrix, matrixFrom, plainPanels } from './copy.ts';
 import { type EpilogueSpec, epilogueSpec, Outlet } from './epilogue.ts';
-import { multiplyAdd } from './microkernel.ts';
+import { canPrefetch, LINE_BYTES, multiplyAdd, prefetchRun } from './microkernel.ts';
+import type { SumType } from './product.ts';
 import { arithmeticOf, matrixAt, type OperandSpec, operandSpec, type Product, rowStride } from './product.ts';
 
 import { evenPart, forEachItem, type Items, MAX_TASK_CYCLES, shareItems, threadsFor } from './tasks.ts';
@@ -23,8 +26,10 @@ import type { Workspace } from './workspace.ts';
 
 export const MAX_DOT_COLUMNS = 4;
 /** Rows whose sums wait for the epilogue together. */
-const MAX_BLOCK_ROWS = 1024;
-const BYTES_PER_CYCLE = 6;
+const MAX_BLOCK_ROWS = 2048;
+const BYTES_PER_CYCLE = 8;
+/** Further ahead hides more latency, but takes buffers from the processor's own prefetches. */
+const PREFETCH_BYTES = 512;
 const ROW_CYCLES = 4;
 /** Independent sums that hide the latency of an addition. */
 const CHAINS = 4;
@@ -53,23 +58,28 @@ function dotTile(tile: DotsSpec['tile'], a: Matrix, rowStarts: readonly Value[],
   const zero = builder.constant(REGISTER_TYPE[a.dtype], 0, lanes);
   const sums = range(columns).map(() => range(rows).map(() => range(chains).map(() => builder.variable(zero))));
   const columnStarts = range(columns).map((column) => matrixFrom(b, column).start);
-  const accumulate = (step: Value, chain: number, count?: Value): void => {
+  const accumulate = (step: Value, chain: number, vector: number, count?: Value): void => {
     const load = ({ memory, dtype }: Matrix, start: Value): Value =>
-      decode(builder.load(memory, start.add(step), { lanes, offset: chain * lanes, count }), dtype);
+      decode(builder.load(memory, start.add(step), { lanes, offset: vector * lanes, count }), dtype);
     const held = columnStarts.map((start) => load(b, start));
     rowStarts.forEach((start, row) => {
       const passing = load(a, start);
-      for (const [column, vector] of held.entries()) {
+      if (!count && vector === 0)
+        prefetchRun(a.memory, { index: start.add(step), offset: PREFETCH_BYTES / BYTES[a.dtype] }, 1);
+      for (const [column, other] of held.entries()) {
         const sum = sums[column][row][chain];
-        sum.set(multiplyAdd(passing, vector, sum));
+        sum.set(multiplyAdd(passing, other, sum));
       }
     });
   };
-  const whole = depth.sub(depth.rem(chains * lanes));
-  builder.loop(0, whole, chains * lanes, (step) => {
-    for (const chain of range(chains)) accumulate(step, chain);
+  // Each chain takes its own stretch of the depth, a cache line at a time where the target can prefetch.
+  const vectors = canPrefetch(builder.dialect) ? LINE_BYTES / (lanes * BYTES[zero.type as SumType]) : 1;
+  const stretch = depth.div(chains * vectors * lanes).mul(vectors * lanes);
+  builder.loop(0, stretch, vectors * lanes, (step) => {
+    for (const vector of range(vectors))
+      for (const chain of range(chains)) accumulate(step.add(stretch.mul(chain)), chain, vector);
   });
-  builder.loop(whole, depth, lanes, (step) => accumulate(step, 0, depth.sub(step).min(lanes)));
+  builder.loop(stretch.mul(chains), depth, lanes, (step) => accumulate(step, 0, 0, depth.sub(step).min(lanes)));
   return sums.map((column) =>
     column.map((chain) => chain.reduce<Value>((total, sum, at) => (at ? total.add(sum) : sum), zero)),
   );
@@ -108,13 +118,19 @@ function dotProducts(builder: Builder, spec: Bound<DotsSpec>): void {
       copyBlock(b, panels, builder.index(tile.columns), k);
       b = { ...panels, dtype: REGISTER_TYPE[b.dtype], columnStride: builder.index(1) };
     }
-    builder.loop(0, rows, tile.rows, (row) => {
+    const apart = rows.add(tile.rows - 1).div(tile.rows);
+    builder.loop(0, apart, 1, (row) => {
       // Past the last row, a tile repeats it.
-      const rowStarts = range(tile.rows).map((below) => matrixFrom(a, row.add(below).min(rows.sub(1))).start);
+      const rowStarts = range(tile.rows).map((part) => matrixFrom(a, row.add(apart.mul(part)).min(rows.sub(1))).start);
       dotTile(tile, a, rowStarts, b, k).forEach((byLane, column) => {
-        const index = start.add(sums.pitch.mul(column)).add(row);
-        for (const [at, sum] of sumLanes(byLane).entries())
-          builder.store(sums.memory, index, sum, { offset: at * tile.lanes });
+        const totals = sumLanes(byLane);
+        addressesAlong(start.add(sums.pitch.mul(column)).add(row), apart, tile.rows).forEach(
+          ({ index, offset }, part) => {
+            builder.store(sums.memory, index, totals[Math.floor(part / tile.lanes)].lane(part % tile.lanes), {
+              offset,
+            });
+          },
+        );
       });
     });
     const outlet = Outlet.at(spec.epilogue, [...batch, top]);
@@ -127,7 +143,7 @@ function dotProducts(builder: Builder, spec: Bound<DotsSpec>): void {
 /** Rows to read at once, the usual best first. */
 export function dotRows({ m, n }: Product, target: CpuTarget): number[] {
   const most = Math.min(m, Math.floor((target.vectorRegisters - n - 2) / n));
-  return [...new Set([4, 8, 2, 1].map((rows) => Math.min(rows, most)))];
+  return [...new Set([8, 4, 12, 2].map((rows) => Math.min(rows, most)))];
 }
 
 /** Of one row. */
@@ -159,7 +175,7 @@ export function dotsLaunch(product: Product, rows: number, workspace: Workspace,
     a: operandSpec(product.a, dtype),
     b: operandSpec(product.b, dtype),
     gathered: gathers ? lines(k) : undefined,
-    sums: lines(blockRows + lanes),
+    sums: lines(blockRows + rows),
     epilogue: epilogueSpec(product.output, target),
   };
   return launchOf(dotProducts, spec, { name: 'dot_products', dialect: target, groups: [tasks], threads });

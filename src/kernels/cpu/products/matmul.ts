@@ -15,7 +15,7 @@ import { MAX_INLINE_COST, smallCycles, smallLaunch, smallTiles } from './small.t
 import { entriesOf, sparseCycles, sparseLaunch, sparseWidths } from './sparse.ts';
 import { splitLaunches } from './split.ts';
 import { SCRATCH_BYTES } from './tasks.ts';
-import { tileName, tilesFor, widthOf } from './tiles.ts';
+import { multiplyCycles, tileName, tilesFor, widthOf } from './tiles.ts';
 import type { Method, Workspace } from './workspace.ts';
 
 /** An algorithm with its choices made. It also runs products that differ only in their batch and depth. */
@@ -33,6 +33,7 @@ const CHUNK_BYTES = 1536;
 const CACHE_SHARE = 0.4;
 /** Rows of B that stream from memory side by side: as many as prefetchers follow. */
 const STREAMED_DEPTH = 8;
+const STREAMED_ROW_CYCLES = 8;
 /** Up to this many rows, packing B would cost more than multiplying by it. */
 const MAX_STREAMED_ROWS = 6;
 /** A packed copy doubles the memory of a weight, so it has to save this share of the time. */
@@ -81,6 +82,12 @@ function dotWays(product: Product, target: CpuTarget): Way[] {
   }));
 }
 
+/** Short tiles overlap each other and the wait for memory, so their shape hardly matters. */
+function streamedCycles({ dtype, m, n, k }: Product, target: CpuTarget): number {
+  const arithmetic = arithmeticOf(dtype, target);
+  return k * (STREAMED_ROW_CYCLES + ceilDivide(n, arithmetic.lanes) * (m * multiplyCycles(arithmetic, target) + 2));
+}
+
 function blockedWay(product: Product, blocking: Blocking, bias: number, target: CpuTarget): Way {
   const { m, n } = product;
   const { tile, depth, cacheShare, source, stagesA, prefetches } = blocking;
@@ -90,7 +97,10 @@ function blockedWay(product: Product, blocking: Blocking, bias: number, target: 
   return {
     family: streams ? 'matmul.streamed' : `matmul.${source}`,
     schedule: { tile: tileName(tile), depth, cacheShare, stagesA, prefetches },
-    cycles: blockCycles(product, blocking, target)(rows, columns) * (m / rows) * (n / columns) * bias,
+    cycles:
+      (streams
+        ? streamedCycles(product, target)
+        : blockCycles(product, blocking, target)(rows, columns) * (m / rows) * (n / columns)) * bias,
     breadth: streams ? ceilDivide(n, 4096) : ceilDivide(m, 48) * ceilDivide(n, 64),
     launches: (part, workspace) => {
       const lostItsForm = source === 'prepacked' && !part.b.reused;
@@ -111,6 +121,12 @@ function usualBlocking(product: Product, tile: Tile, target: CpuTarget): Blockin
   };
 }
 
+/** A tile one cache line wide draws on all the streams evenly, which prefetching needs. */
+function streamedBlockings(usual: Blocking): Blocking[] {
+  const wide: Blocking = { ...usual, source: 'inPlace', depth: STREAMED_DEPTH };
+  return usual.prefetches ? [{ ...wide, tile: { ...usual.tile, vectors: 2 } }, wide] : [wide];
+}
+
 function blockedWays(product: Product, target: CpuTarget, varied: boolean): Way[] {
   const { dtype, m, n, k, b } = product;
   const arithmetic = arithmeticOf(dtype, target);
@@ -124,7 +140,7 @@ function blockedWays(product: Product, target: CpuTarget, varied: boolean): Way[
     if (columnStride(b) === 1) {
       const isCached = k * Math.abs(rowStride(b)) * BYTES[dtype] <= target.cacheBytes[0];
       if (m <= MAX_STREAMED_ROWS && !isCached)
-        bases.push([{ ...usual, source: 'inPlace', depth: STREAMED_DEPTH }, bias / 2]);
+        bases.push(...streamedBlockings(usual).map((blocking): [Blocking, number] => [blocking, bias]));
       else if (isCached || m <= 8 * tile.rows)
         bases.push([{ ...usual, source: 'inPlace' }, isCached ? bias : 2 * bias]);
     }
@@ -189,7 +205,7 @@ function partsFor(product: Product, way: Way, breadth: number): number {
 
 function methodOf(product: Product, way: Way, breadth: number, target: CpuTarget): Method {
   const parts = partsFor(product, way, breadth);
-  const depth = roundUp(product.k / parts, 64);
+  const depth = roundUp(product.k / parts, 16);
   return {
     family: way.family,
     schedule: breadth === SPLIT_BREADTH ? way.schedule : { ...way.schedule, splitTasks: breadth },
