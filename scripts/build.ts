@@ -1,7 +1,7 @@
 /** Bundles the package, since loading its modules one by one would take longer than a first result may. */
 import { execFileSync } from 'node:child_process';
 import { createHash } from 'node:crypto';
-import { existsSync, readdirSync, readFileSync, rmSync } from 'node:fs';
+import { readdirSync, readFileSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { build } from 'esbuild';
 
@@ -16,16 +16,28 @@ function generatorHash(): string {
 }
 
 rmSync('dist', { recursive: true, force: true });
-await build({
-  entryPoints: { node: 'src/node.ts', ...(existsSync('src/cli/main.ts') && { cli: 'src/cli/main.ts' }) },
-  outdir: 'dist',
+const common = {
   chunkNames: 'chunks/[name]-[hash]',
   bundle: true,
   splitting: true,
   format: 'esm',
+  define: { GENERATOR_HASH: JSON.stringify(generatorHash()) },
+} as const;
+await build({
+  ...common,
+  entryPoints: { node: 'src/node.ts', cli: 'src/cli/main.ts' },
+  outdir: 'dist',
   platform: 'node',
   target: 'node20',
   packages: 'external',
-  define: { GENERATOR_HASH: JSON.stringify(generatorHash()) },
+});
+// With its dependencies inside, so that a page can also import it with no bundler.
+await build({
+  ...common,
+  entryPoints: { index: 'src/browser.ts' },
+  outdir: 'dist/browser',
+  platform: 'browser',
+  target: 'es2023',
+  minify: true,
 });
 execFileSync(process.execPath, [join('node_modules', 'typescript', 'bin', 'tsc'), '--noCheck'], { stdio: 'inherit' });

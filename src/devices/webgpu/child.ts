@@ -26,7 +26,7 @@ interface ChildSetup {
   readonly spinMs: number;
 }
 
-const DAWN_FLAGS = [
+export const DAWN_FLAGS = [
   // The first two offer halves and subgroup matrices. Kernels stay in bounds, fill shared memory before they read it,
   // and never divide by zero, so they need none of the guards that the rest remove.
   `enable-dawn-features=${[
