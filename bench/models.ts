@@ -15,7 +15,7 @@ import { createInterface } from 'node:readline';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 import { parseArgs } from 'node:util';
-import { save, tensor } from 'ridgepoint';
+import { save, tensor } from '../dist/node.js';
 import { NETWORKS } from './models/networks.ts';
 import type { Reply } from './models/peer.ts';
 

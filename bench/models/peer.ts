@@ -18,7 +18,7 @@ export interface Reply {
 }
 
 async function openRidgepoint(path: string, inputs: [string, Input][], devices: string[] | undefined): Promise<Run> {
-  const { configure, loadOnnx, tensor } = await import('ridgepoint');
+  const { configure, loadOnnx, tensor } = await import('../../dist/node.js');
   if (devices) configure({ devices });
   const model = await loadOnnx(path);
   const feed = Object.fromEntries(inputs.map(([name, { values, shape }]) => [name, tensor(values, shape)]));
