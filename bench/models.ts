@@ -6,16 +6,15 @@
  * A case is a network or a network and batch, such as resnet50 or encoder:32. Both sides keep their default options,
  * take turns, and have their outputs compared.
  */
-import { spawn } from 'node:child_process';
+import { execFileSync, spawn } from 'node:child_process';
 import { once } from 'node:events';
-import { mkdtemp, rm, writeFile } from 'node:fs/promises';
+import { mkdtemp, rm } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { createInterface } from 'node:readline';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 import { parseArgs } from 'node:util';
-import { save, tensor } from '../dist/node.js';
 import { NETWORKS } from './models/networks.ts';
 import type { Reply } from './models/peer.ts';
 
@@ -31,10 +30,13 @@ const { values: options, positionals: chosen } = parseArgs({
   options: { gpu: { type: 'boolean' }, devices: { type: 'string' }, seconds: { type: 'string', default: '4' } },
 });
 
+function scriptPath(name: string): string {
+  return fileURLToPath(new URL(`models/${name}`, import.meta.url));
+}
+
 function startSide(command: string, script: string, args: string[]) {
   const flags = command === process.execPath ? process.execArgv : [];
-  const path = fileURLToPath(new URL(`models/${script}`, import.meta.url));
-  const child = spawn(command, [...flags, path, ...args], { stdio: ['pipe', 'pipe', 'inherit'] });
+  const child = spawn(command, [...flags, scriptPath(script), ...args], { stdio: ['pipe', 'pipe', 'inherit'] });
   const exited = once(child, 'exit');
   const lines = createInterface({ input: child.stdout })[Symbol.asyncIterator]();
   return {
@@ -94,31 +96,23 @@ async function measure(folder: string, network: string, batch: number) {
   };
 }
 
-function saveArrays(path: string, arrays: [string, { shape: readonly number[]; values: unknown }][]) {
-  return save(
-    path,
-    Object.fromEntries(arrays.map(([name, { values, shape }]) => [name, tensor(values as Float32Array, shape)])),
-  );
-}
-
 const folder = await mkdtemp(join(tmpdir(), 'ridgepoint-models-'));
 const rows: Record<string, Record<string, number>> = {};
 try {
-  for (const [network, { write, inputs }] of Object.entries(NETWORKS)) {
+  for (const network of Object.keys(NETWORKS)) {
     const batches = BATCHES.filter(
       (batch) => chosen.length === 0 || chosen.includes(network) || chosen.includes(`${network}:${batch}`),
     );
     if (batches.length === 0) continue;
-    const model = write();
-    await writeFile(join(folder, `${network}.onnx`), model.bytes());
-    if (options.gpu) {
-      await saveArrays(
-        join(folder, `${network}.npz`),
-        [...model.weights].map(([name, { shape, data }]) => [name, { shape, values: data }]),
-      );
-    }
+    // A child counts its parent's peak memory as its own, so this process must stay small.
+    execFileSync(process.execPath, [
+      ...process.execArgv,
+      scriptPath('write.ts'),
+      folder,
+      network,
+      ...(options.gpu ? batches.map(String) : []),
+    ]);
     for (const batch of batches) {
-      if (options.gpu) await saveArrays(join(folder, `${network}-${batch}.npz`), Object.entries(inputs(batch)));
       const row = Object.entries(await measure(folder, network, batch));
       rows[`${network}:${batch}`] = Object.fromEntries(
         row.map(([name, value]) => [name, Number(value.toPrecision(3))]),

@@ -2,6 +2,7 @@
 import { type DType, isFloat } from '../core/dtype.ts';
 import { ModelError } from '../core/errors.ts';
 import { formatShape, type Shape, sizeOf } from '../core/shape.ts';
+import type { Engine } from '../runtime/engine.ts';
 import { type TensorFunctions, tensorFunctions } from '../runtime/functions.ts';
 import type { Runtime } from '../runtime/runtime.ts';
 import type { Tensor } from '../runtime/tensor.ts';
@@ -31,6 +32,7 @@ export async function hostArrayOf(tensor: Tensor): Promise<HostArray> {
 }
 
 export interface Library extends TensorFunctions {
+  readonly engine: Engine;
   /** 0, 1, ..., `count` − 1, as `i32`. */
   positions(count: number): Tensor;
   tensorOf(value: Value): Tensor;
@@ -40,6 +42,7 @@ export function libraryOf(runtime: Runtime): Library {
   const functions = tensorFunctions(runtime.engine);
   return {
     ...functions,
+    engine: runtime.engine,
     positions: (count) => functions.arange(0, count, 1, 'i32'),
     tensorOf(value: Value): Tensor {
       if (!(value instanceof HostArray)) return value;

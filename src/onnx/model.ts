@@ -2,6 +2,9 @@ import { ArgumentError, DisposedError, DTypeError, ShapeError } from '../core/er
 import { formatShape } from '../core/shape.ts';
 import type { Explanation } from '../dispatch/explanation.ts';
 import { prefixed, quote } from '../formats/bytes.ts';
+import type { Node } from '../graph/node.ts';
+import { parameterFor, Template } from '../graph/template.ts';
+import type { Engine } from '../runtime/engine.ts';
 import { unscoped } from '../runtime/scope.ts';
 import { Tensor } from '../runtime/tensor.ts';
 import type { Graph, ModelPort } from './graph.ts';
@@ -14,6 +17,13 @@ export type ModelInputs = Readonly<Record<string, Tensor>>;
 
 /** Sets of input shapes remembered. Each holds its shape arithmetic and any masks, and costs one slower run to remake. */
 const MAX_SPECIALISATIONS = 64;
+
+/** What holds for one set of input shapes. */
+interface Specialisation {
+  readonly slots: Slots;
+  /** Absent where the graph itself depends on the inputs' values. */
+  readonly template: Template | undefined;
+}
 
 function describePort({ name, dtype, shape }: ModelPort): string {
   return `${quote(name)}: ${dtype} ${shape ? `[${shape.join(', ')}]` : 'of any shape'}`;
@@ -33,11 +43,12 @@ export class Model {
   readonly outputs: readonly ModelPort[];
   readonly #program: Program;
   readonly #library: Library;
+  readonly #engine: Engine;
   /** For shapes that are new, and for shapes seen before. */
   readonly #firstRun: readonly Instruction[];
   readonly #laterRun: readonly Instruction[];
-  /** What holds for each set of input shapes, least recently used first. */
-  readonly #specialisations = new Map<string, Slots>();
+  /** By input shapes, least recently used first. */
+  readonly #specialisations = new Map<string, Specialisation>();
   #weights: Slots | undefined;
   #lastOutput: Tensor | undefined;
 
@@ -48,6 +59,7 @@ export class Model {
     this.#program = program;
     this.#weights = weights;
     this.#library = library;
+    this.#engine = library.engine;
     this.#firstRun = program.instructions.filter(({ stage }) => stage !== STAGE.load);
     this.#laterRun = program.instructions.filter(({ stage }) => stage === STAGE.run);
   }
@@ -64,33 +76,16 @@ export class Model {
 
   /** As `run`, but leaves the outputs pending, so that only those read are computed, fused with whatever follows. */
   async build(inputs: ModelInputs): Promise<Record<string, Tensor>> {
-    const library = this.#library;
-    const program = this.#program;
-    if (!this.#weights) throw new DisposedError('model.run: the model has been disposed of');
-    const given = this.#check(inputs);
-    const held = unscoped(() => given.map(share));
+    const weights = this.#weights;
+    if (!weights) throw new DisposedError('model.run: the model has been disposed of');
+    const given = this.#nodesOf(this.#check(inputs));
     const key = given.map(({ shape }) => shape.join()).join(' ');
     const known = this.#specialisations.get(key);
-    const slots = (known ?? this.#weights).slice();
-    for (const [index, { name }] of this.inputs.entries()) slots[program.slotOf(name)] = held[index];
-    let specialisation = known;
-    try {
-      await unscoped(() => program.execute(known ? this.#laterRun : this.#firstRun, slots));
-      if (!known) {
-        specialisation = slots.map((value, slot) => (program.stageOf(slot) === STAGE.run ? undefined : value));
-        await library.ready(...tensorsIn(specialisation));
-      }
-      this.#remember(key, specialisation as Slots);
-      return Object.fromEntries(
-        this.outputs.map(({ name }) => [name, this.#handOut(slots[program.slotOf(name)] as Value)]),
-      );
-    } catch (error) {
-      // The likeliest cause is that axes which share a name differ in size.
-      throw error instanceof ShapeError ? prefixed(`model.run, given ${this.#describe(given)}`, error) : error;
-    } finally {
-      for (let slot = 0; slot < slots.length; slot++)
-        if (slots[slot] && program.stageOf(slot) === STAGE.run) free(slots, slot);
-    }
+    if (known) this.#remember(key, known);
+    const outputs = known?.template
+      ? known.template.build(given).map((node) => new Tensor(this.#engine, node))
+      : await unscoped(() => this.#interpret(given, key, known?.slots ?? weights));
+    return Object.fromEntries(this.outputs.map(({ name }, index) => [name, outputs[index]]));
   }
 
   /** How the last run was computed. Given inputs, it runs on them first. */
@@ -102,10 +97,14 @@ export class Model {
 
   /** Frees the weights now, and not when the model is collected. Outputs stay valid. */
   dispose(): void {
-    for (const slots of [this.#weights ?? [], ...this.#specialisations.values(), [this.#lastOutput]]) {
+    for (const slots of [
+      this.#weights ?? [],
+      ...[...this.#specialisations.values()].map(({ slots }) => slots),
+      [this.#lastOutput],
+    ]) {
       for (const tensor of tensorsIn(slots)) tensor.dispose();
     }
-    this.#specialisations.clear();
+    for (const key of this.#specialisations.keys()) this.#forget(key);
     this.#weights = undefined;
     this.#lastOutput = undefined;
   }
@@ -114,24 +113,66 @@ export class Model {
     this.dispose();
   }
 
+  /** Runs the operators one by one. For new shapes, it remembers all that later runs need not repeat. */
+  async #interpret(given: readonly Node[], key: string, fixed: Slots): Promise<Tensor[]> {
+    const program = this.#program;
+    const isNew = fixed === this.#weights;
+    const slots = fixed.slice();
+    const parameters = given.map(parameterFor);
+    for (const node of given) node.handles++;
+    for (const [index, { name }] of this.inputs.entries()) {
+      slots[program.slotOf(name)] = new Tensor(this.#engine, parameters[index]);
+    }
+    try {
+      await program.execute(isNew ? this.#firstRun : this.#laterRun, slots);
+      const kept = slots.map((value, slot) => (program.stageOf(slot) === STAGE.run ? undefined : value));
+      if (isNew) await this.#library.ready(...tensorsIn(kept));
+      const outputs = this.outputs.map(({ name }) => this.#handOut(slots[program.slotOf(name)] as Value));
+      if (!isNew) return outputs;
+      const constants = new Set(this.#nodesOf(tensorsIn(kept)));
+      const template = program.readsData ? undefined : Template.record(parameters, constants, this.#nodesOf(outputs));
+      this.#remember(key, { slots: kept, template });
+      if (!template) return outputs;
+      // Built again without the parameters, the graph is the one that later runs will find planned.
+      const rebuilt = template.build(given).map((node) => new Tensor(this.#engine, node));
+      for (const output of outputs) output.dispose();
+      return rebuilt;
+    } catch (error) {
+      // The likeliest cause is that axes which share a name differ in size.
+      throw error instanceof ShapeError ? prefixed(`model.run, given ${this.#describe(given)}`, error) : error;
+    } finally {
+      for (const slot of slots.keys()) if (program.stageOf(slot) === STAGE.run) free(slots, slot);
+      for (const node of given) node.releaseHandle();
+    }
+  }
+
+  #nodesOf(tensors: readonly Tensor[]): Node[] {
+    return tensors.map((tensor) => Tensor.nodeOf('model.run', tensor, this.#engine));
+  }
+
   #handOut(value: Value): Tensor {
     return value instanceof HostArray ? this.#library.tensorOf(value) : share(value);
   }
 
-  /** What is dropped here may still be in use by a run, so the garbage collector frees it. */
-  #remember(key: string, specialisation: Slots): void {
+  #remember(key: string, specialisation: Specialisation): void {
     const specialisations = this.#specialisations;
-    specialisations.delete(key);
+    if (specialisations.get(key) === specialisation) specialisations.delete(key);
+    else this.#forget(key);
     specialisations.set(key, specialisation);
-    if (specialisations.size > MAX_SPECIALISATIONS)
-      specialisations.delete(specialisations.keys().next().value as string);
+    if (specialisations.size > MAX_SPECIALISATIONS) this.#forget(specialisations.keys().next().value as string);
+  }
+
+  /** A run may still be using the slots, so the garbage collector frees those. */
+  #forget(key: string): void {
+    this.#specialisations.get(key)?.template?.release();
+    this.#specialisations.delete(key);
   }
 
   #expected(): string {
     return `the model takes { ${this.inputs.map(describePort).join(', ')} }`;
   }
 
-  #describe(given: readonly Tensor[]): string {
+  #describe(given: readonly Node[]): string {
     return `${given.map(({ shape }) => formatShape(shape)).join(' and ')} where ${this.#expected()}`;
   }
 

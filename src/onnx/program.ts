@@ -63,6 +63,11 @@ export class Program {
     return this.#stages.length;
   }
 
+  /** Whether JavaScript has to read any of the inputs' values, such as a shape given as an input. */
+  get readsData(): boolean {
+    return this.#dataShaped.size > 0;
+  }
+
   slotOf(name: string): number {
     return this.#slots.get(name) as number;
   }
