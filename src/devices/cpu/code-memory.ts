@@ -1,5 +1,6 @@
 /** Each piece of code gets pages of its own, so that none is ever written to again once a thread could be running it. */
 import type { KoffiFunc, TypeObject } from 'koffi';
+import { DeviceError, OutOfMemoryError } from '../../core/errors.ts';
 import { type Convention, SYSTEM_V, WINDOWS } from '../../emit/x86/convention.ts';
 import { loadFfi, type System } from './system.ts';
 
@@ -15,16 +16,18 @@ export type NativeFunction = KoffiFunc<(...values: number[]) => number>;
 /** By number of arguments. koffi never frees a type. */
 const prototypes: TypeObject[] = [];
 
+export function mapPages(system: System, bytes: number): number {
+  const address = system.map(bytes);
+  if (address <= 0) throw new OutOfMemoryError(`cpu: the system refused ${bytes} bytes for generated code`);
+  return address;
+}
+
 export function placeCode(system: System, code: Uint8Array): NativeCode {
-  const placed = { entry: system.map(code.length), byteLength: code.length };
-  try {
-    system.copy(placed.entry, code);
-    system.seal(placed.entry, code.length);
-  } catch (error) {
-    freeCode(system, placed);
-    throw error;
-  }
-  return placed;
+  const placed = { entry: mapPages(system, code.length), byteLength: code.length };
+  system.copy(placed.entry, code);
+  if (system.seal(placed.entry, code.length)) return placed;
+  freeCode(system, placed);
+  throw new DeviceError('cpu: the system does not let this process make memory executable');
 }
 
 export function freeCode(system: System, { entry, byteLength }: NativeCode): void {

@@ -2,7 +2,7 @@
 import { totalmem } from 'node:os';
 import { bytesOf, type HostBuffer } from '../../core/host-buffer.ts';
 import { type Awaitable, andThen } from '../../core/pacing.ts';
-import { emitX86 } from '../../emit/x86/emit.ts';
+import { emitX86, X86_DIALECT } from '../../emit/x86/emit.ts';
 import type { Step } from '../../graph/step.ts';
 import { cpuRecipes } from '../../kernels/cpu/recipes.ts';
 import type { Candidate, Program, Recipe } from '../../kernels/program.ts';
@@ -37,9 +37,7 @@ export class CpuDevice implements Device<HostBuffer, HostRoutine> {
     const { l1, l2, l3 } = { ...TYPICAL_CACHE_BYTES, ...processor.cacheBytes };
     this.info = describeDevice(processor, vectorBytes, threads);
     this.target = {
-      indexBits: 64,
-      fusedMultiplyAdd: true,
-      nativeHalf: true,
+      ...X86_DIALECT,
       vectorBytes,
       vectorRegisters: vectorBytes === 64 ? 32 : 16,
       cacheBytes: [l1, l2, l3],

@@ -5,7 +5,8 @@
 import { Buffer, constants } from 'node:buffer';
 import { messageOf, OutOfMemoryError } from '../../core/errors.ts';
 import type { HostBuffer } from '../../core/host-buffer.ts';
-import { type Ffi, loadFfi } from './system.ts';
+import type { Koffi } from '../library.ts';
+import { loadFfi } from './system.ts';
 
 const LINE_BYTES = 64;
 const PAGE_BYTES = 4096;
@@ -21,7 +22,7 @@ const MADV_HUGEPAGE = 14;
 let slab: HostBuffer = { buffer: new ArrayBuffer(0), byteOffset: 0, byteLength: 0, address: undefined };
 let slabUsed = 0;
 /** `null` once koffi has failed to load. */
-let ffi: Ffi | null | undefined;
+let ffi: Koffi | null | undefined;
 let madvise: ((address: number, bytes: number, advice: number) => number) | undefined;
 
 export function allocateHost(byteLength: number): HostBuffer {

@@ -1,31 +1,47 @@
 import { DeviceUnavailableError, messageOf } from '../../core/errors.ts';
-import type { OpenOptions } from '../device.ts';
+import { BARE } from '../../emit/x86/encodings.ts';
+import type { Device, OpenOptions } from '../device.ts';
 import { threadCount } from '../host/thread-count.ts';
 import { CpuDevice } from './device.ts';
-import { AVX2_FEATURES, AVX512_FEATURES, type Processor, readProcessor } from './processor.ts';
-import { openSystem, type System } from './system.ts';
+import { AVX2_FEATURES, emitQuery, type Processor, readProcessor, vectorBytesOf } from './processor.ts';
+import { bindSystem, loadKoffi, type System } from './system.ts';
 
-let host: { readonly system: System; readonly processor: Processor } | undefined;
-
-export function openCpu({ threads }: OpenOptions): CpuDevice[] {
-  host ??= inspectHost();
-  const { system, processor } = host;
-  const missing = AVX2_FEATURES.filter((feature) => !processor.features.includes(feature));
-  if (missing.length > 0) throw new DeviceUnavailableError(`cpu: ${processor.brand} lacks ${missing.join(', ')}`);
-  const vectorBytes = AVX512_FEATURES.every((feature) => processor.features.includes(feature)) ? 64 : 32;
-  return [new CpuDevice(system, processor, vectorBytes, threadCount(threads))];
+interface Host {
+  readonly system: System;
+  readonly processor: Processor;
+  readonly vectorBytes: 32 | 64;
 }
 
-function inspectHost(): NonNullable<typeof host> {
-  if (process.arch !== 'x64')
-    throw new DeviceUnavailableError(`cpu: native code needs x86-64, and this is ${process.arch}`);
-  try {
-    const system = openSystem();
-    return { system, processor: readProcessor(system) };
-  } catch (error) {
+let host: Promise<Host> | undefined;
+
+export async function openCpu(options: OpenOptions): Promise<Device[]> {
+  const device = await openCpuDevice(options);
+  if (process.platform !== 'darwin') return [device];
+  const { withAccelerate } = await import('./blas.ts');
+  return [withAccelerate(device, options, (buffer) => buffer)];
+}
+
+/** The device with its generated kernels only. */
+export async function openCpuDevice({ threads, cacheDir }: OpenOptions): Promise<CpuDevice> {
+  host ??= inspectHost(cacheDir).catch((error) => {
     const reason = messageOf(error).split('\n')[0];
-    throw new DeviceUnavailableError(`cpu: cannot run native code through the koffi package: ${reason}`, {
-      cause: error,
-    });
+    throw new DeviceUnavailableError(`cpu: cannot run native code: ${reason}`, { cause: error });
+  });
+  const { system, processor, vectorBytes } = await host;
+  return new CpuDevice(system, processor, vectorBytes, threadCount(threads));
+}
+
+async function inspectHost(cacheDir: string | undefined): Promise<Host> {
+  if (process.arch !== 'x64') throw new Error(`it needs an x86-64 processor, and this one is ${process.arch}`);
+  const system = bindSystem(loadKoffi());
+  const selfTest = process.platform === 'linux' ? undefined : await import('./self-test.ts');
+  await selfTest?.tryCode(emitQuery(BARE.cpuid), cacheDir);
+  const processor = readProcessor(system);
+  const vectorBytes = vectorBytesOf(processor);
+  if (vectorBytes === 0) {
+    const missing = AVX2_FEATURES.filter((feature) => !processor.features.includes(feature));
+    throw new Error(`${processor.brand} lacks ${missing.join(', ')}`);
   }
+  await selfTest?.tryKernels(vectorBytes, cacheDir);
+  return { system, processor, vectorBytes };
 }

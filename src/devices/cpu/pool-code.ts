@@ -13,12 +13,11 @@ import type { Convention } from '../../emit/x86/convention.ts';
 import { BARE, CONDITION, FLOAT, X86 } from '../../emit/x86/encodings.ts';
 import { Handwritten } from '../../emit/x86/handwritten.ts';
 import { RECORD } from '../host/job.ts';
-import type { System } from './system.ts';
 
 /** Two cache lines, since processors fetch them in pairs. The control block is one such unit and then one per thread. */
 export const SLOT_BYTES = 128;
 /** Byte offsets in a thread's slot. */
-export const SLOT = { state: 0, nextTask: 8, endTask: 16, semaphore: 24, semaphoreStorage: 64 } as const;
+export const SLOT = { state: 0, nextTask: 8, endTask: 16, semaphore: 24, thread: 32, semaphoreStorage: 64 } as const;
 export const STATE = { idle: 0, offered: 1, working: 2, asleep: 3, stopped: 4 } as const;
 /** The time-stamp counter runs within a factor of two of this, which is close enough for time limits. */
 export const TICKS_PER_MS = 2_500_000;
@@ -31,7 +30,8 @@ const FAN_OUT = 4;
 
 /** Registers that calls keep. */
 const [CONTROL, THREAD, OTHER, OTHER_SLOT, REMAINING, SPARE] = [RBX, R12, R13, RBP, R14, R15];
-const [ENTRY, BLOCK, THREADS, CURRENT, DEADLINE] = [0, 8, 16, 64, 72].map((offset) => at(CONTROL, offset));
+/** The control block starts with `System.entries`. The last two fields are the leader's own, on another cache line. */
+const [WAIT, POST, YIELD, ENTRY, BLOCK, THREADS, CURRENT, DEADLINE] = [0, 8, 16, 24, 32, 40, 64, 72].map((offset) => at(CONTROL, offset));
 
 function field(record: number, name: keyof typeof RECORD): Memory {
   return at(record, 8 * RECORD[name]);
@@ -63,14 +63,14 @@ export function emitInlineRunner(convention: Convention): Uint8Array {
   return code.finish();
 }
 
-/** `lead(job, ticks)`: starts the job, or goes on with the last if `job` is 0. Gives 1 when done, and 0 when time is up. */
-export function emitLeader(convention: Convention, control: number, entries: System['entries']): Uint8Array {
+/** `lead(control, job, ticks)`: starts the job, or goes on with the last if `job` is 0. Gives 1 when done, and 0 when time is up. */
+export function emitLeader(convention: Convention): Uint8Array {
   const code = new Handwritten(convention);
   const [resume, outOfTime, done] = [new Label(), new Label(), new Label()];
-  code.load(CONTROL, { value: control });
+  code.load(CONTROL, code.arguments[0]);
+  code.load(SPARE, code.arguments[1]);
+  code.load(OTHER, code.arguments[2]);
   code.op(X86.xor, THREAD, THREAD);
-  code.load(SPARE, code.arguments[0]);
-  code.load(OTHER, code.arguments[1]);
   code.readClock();
   code.op(X86.lea, RAX, at(RAX, 0, OTHER));
   code.store(DEADLINE, RAX);
@@ -80,14 +80,14 @@ export function emitLeader(convention: Convention, control: number, entries: Sys
   code.op(X86.vcvttsd2si, RAX, field(SPARE, 'size'));
   code.jumpWhen(RAX, 'eq', { value: 0 }, done);
   dealTasks(code, SPARE);
-  offerToChildren(code, entries);
+  offerToChildren(code);
   code.bind(resume);
   const checkTime = (): void => {
     code.readClock();
     code.jumpWhen(RAX, 'ge', DEADLINE, outOfTime);
   };
   claimTasks(code, checkTime);
-  awaitWorkers(code, entries, checkTime);
+  awaitWorkers(code, checkTime);
   code.load(SPARE, CURRENT);
   code.op(X86.vcvttsd2si, RAX, field(SPARE, 'size'));
   code.op(X86.lea, SPARE, at(SPARE, 0, RAX, 8));
@@ -100,14 +100,15 @@ export function emitLeader(convention: Convention, control: number, entries: Sys
   return code.finish();
 }
 
-/** `work(thread)`: the whole life of a pool thread. */
-export function emitWorker(convention: Convention, control: number, entries: System['entries']): Uint8Array {
+/** `work(slot)`: the whole life of a pool thread. */
+export function emitWorker(convention: Convention): Uint8Array {
   const code = new Handwritten(convention);
   const [state, sleepAt] = [at(SPARE, SLOT.state), REMAINING];
   const [accept, stop] = [new Label(), new Label()];
-  code.load(CONTROL, { value: control });
-  code.load(THREAD, code.arguments[0]);
-  findSlot(code, SPARE, THREAD);
+  code.load(SPARE, code.arguments[0]);
+  code.load(THREAD, at(SPARE, SLOT.thread));
+  code.op(X86.imulImmediate, RAX, THREAD, -SLOT_BYTES);
+  code.op(X86.lea, CONTROL, at(SPARE, -SLOT_BYTES, RAX));
 
   const idle = code.bind();
   code.readClock();
@@ -123,13 +124,13 @@ export function emitWorker(convention: Convention, control: number, entries: Sys
   // It is marked asleep already if a signal cut its last wait short.
   code.load(RAX, state);
   code.jumpWhen(RAX, 'ne', { value: STATE.asleep }, idle);
-  code.call({ value: entries.wait }, at(SPARE, SLOT.semaphore), { value: -1 });
+  code.call(WAIT, at(SPARE, SLOT.semaphore), { value: -1 });
   code.jump(idle);
 
   code.bind(accept);
   changeState(code, state, STATE.offered, STATE.working);
   code.jumpIf(CONDITION.ne, idle);
-  offerToChildren(code, entries);
+  offerToChildren(code);
   claimTasks(code, () => {});
   code.store(state, { value: STATE.idle });
   code.jump(idle);
@@ -174,7 +175,7 @@ function dealTasks(code: Handwritten, record: number): void {
   code.jumpWhen(OTHER, 'lt', REMAINING, nextThread);
 }
 
-function offerToChildren(code: Handwritten, entries: System['entries']): void {
+function offerToChildren(code: Handwritten): void {
   const [lastChild, done] = [REMAINING, new Label()];
   code.op(X86.imulImmediate, OTHER, THREAD, FAN_OUT);
   code.op(X86.lea, lastChild, at(OTHER, FAN_OUT));
@@ -186,7 +187,7 @@ function offerToChildren(code: Handwritten, entries: System['entries']): void {
   code.load(RAX, { value: STATE.offered });
   code.op(X86.xchg, RAX, at(OTHER_SLOT, SLOT.state));
   code.jumpWhen(RAX, 'ne', { value: STATE.asleep }, nextChild);
-  code.call({ value: entries.post }, at(OTHER_SLOT, SLOT.semaphore), { value: 1 }, { value: 0 });
+  code.call(POST, at(OTHER_SLOT, SLOT.semaphore), { value: 1 }, { value: 0 });
   code.jump(nextChild);
   code.bind(done);
 }
@@ -219,7 +220,7 @@ function claimTasks(code: Handwritten, beforeClaim: () => void): void {
 }
 
 /** In order of thread, so that a parent has made its offers, or never will, by the time its children are looked at. */
-function awaitWorkers(code: Handwritten, entries: System['entries'], whileWaiting: () => void): void {
+function awaitWorkers(code: Handwritten, whileWaiting: () => void): void {
   const state = at(OTHER_SLOT, SLOT.state);
   const [notOffered, done] = [new Label(), new Label()];
   code.op(X86.xor, OTHER, OTHER);
@@ -238,7 +239,7 @@ function awaitWorkers(code: Handwritten, entries: System['entries'], whileWaitin
   code.bare(BARE.pause);
   code.op(X86.subImmediate, NONE, REMAINING, 1);
   code.jumpIf(CONDITION.gt, look);
-  code.call({ value: entries.yield });
+  code.call(YIELD);
   code.jump(look);
   code.bind(done);
 }

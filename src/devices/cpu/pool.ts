@@ -8,13 +8,19 @@ import type { HostBuffer } from '../../core/host-buffer.ts';
 import type { Awaitable } from '../../core/pacing.ts';
 import type { HostRoutine } from '../host/job.ts';
 import type { Executor } from '../host/runner.ts';
-import { callable, freeCode, HOST_CONVENTION, type NativeCode, type NativeFunction, placeCode } from './code-memory.ts';
+import { callable, freeCode, HOST_CONVENTION, mapPages, type NativeCode, type NativeFunction, placeCode } from './code-memory.ts';
 import { addressOf, allocateHost } from './host-memory.ts';
 import { emitInlineRunner, emitLeader, emitWorker, SLOT, SLOT_BYTES, STATE, TICKS_PER_MS } from './pool-code.ts';
 import type { Semaphore, System } from './system.ts';
 
 const NO_TIME_LIMIT = Number.MAX_SAFE_INTEGER;
 const SMALLEST_TABLE = 512;
+
+interface PoolThread {
+  readonly slot: number;
+  readonly semaphore: Semaphore;
+  readonly join: (() => void) | undefined;
+}
 
 /** Memory for a job, which grows to fit. */
 class Table {
@@ -34,7 +40,7 @@ class Table {
 export class ThreadPool implements Executor<HostBuffer> {
   readonly addressOf = addressOf;
   readonly #system: System;
-  readonly #threads: number;
+  readonly #controlBytes: number;
   readonly #inline = new Table();
   readonly #pooled = new Table();
   readonly #codes: NativeCode[] = [];
@@ -43,11 +49,11 @@ export class ThreadPool implements Executor<HostBuffer> {
   #control = 0;
   #lead: NativeFunction | undefined;
   #workerEntry: number | undefined;
-  readonly #workers: { readonly semaphore: Semaphore; readonly join: (() => void) | undefined }[] = [];
+  readonly #workers: PoolThread[] = [];
 
   constructor(system: System, threads: number) {
     this.#system = system;
-    this.#threads = threads;
+    this.#controlBytes = SLOT_BYTES * (threads + 1);
     this.#runInline = callable(this.#place(emitInlineRunner(HOST_CONVENTION)), 1);
   }
 
@@ -64,17 +70,16 @@ export class ThreadPool implements Executor<HostBuffer> {
   }
 
   runPooled(routine: HostRoutine, holdMs: number): Awaitable<void> {
-    this.#control ||= this.#system.map(this.#slotOffset(this.#threads));
-    this.#lead ??= callable(this.#place(emitLeader(HOST_CONVENTION, this.#control, this.#system.entries)), 2);
+    const lead = this.#lead ?? this.#prepare();
+    const control = this.#control;
     while (this.#workers.length + 1 < routine.threads) this.#startWorker();
-    const lead = this.#lead;
-    if (lead(this.#pooled.address, Math.round(holdMs * TICKS_PER_MS)) === 1) return;
+    if (lead(control, this.#pooled.address, Math.round(holdMs * TICKS_PER_MS)) === 1) return;
     return new Promise((resolve, reject) => {
       try {
-        lead.async(0, NO_TIME_LIMIT, () => resolve());
+        lead.async(control, 0, NO_TIME_LIMIT, () => resolve());
       } catch (error) {
         // The workers are already writing to the buffers, which the caller may free as soon as this settles.
-        lead(0, NO_TIME_LIMIT);
+        lead(control, 0, NO_TIME_LIMIT);
         reject(new DeviceError(`cpu: cannot run work in the background: ${messageOf(error)}`));
       }
     });
@@ -82,8 +87,8 @@ export class ThreadPool implements Executor<HostBuffer> {
 
   /** No job may be in flight, or be run afterwards. */
   close(): void {
-    for (const [position, { semaphore }] of this.#workers.entries()) {
-      this.#writeSlot(position + 1, SLOT.state, STATE.stopped);
+    for (const { slot, semaphore } of this.#workers) {
+      this.#write(slot + SLOT.state, STATE.stopped);
       semaphore.post();
     }
     for (const { semaphore, join } of this.#workers.splice(0)) {
@@ -91,25 +96,30 @@ export class ThreadPool implements Executor<HostBuffer> {
       semaphore.destroy();
     }
     for (const code of this.#codes.splice(0)) freeCode(this.#system, code);
-    if (this.#control) this.#system.unmap(this.#control, this.#slotOffset(this.#threads));
+    if (this.#control) this.#system.unmap(this.#control, this.#controlBytes);
     this.#control = 0;
+  }
+
+  #prepare(): NativeFunction {
+    this.#control ||= mapPages(this.#system, this.#controlBytes);
+    this.#write(this.#control, ...this.#system.entries);
+    this.#lead = callable(this.#place(emitLeader(HOST_CONVENTION)), 3);
+    return this.#lead;
   }
 
   /** If the system has no thread to give, the others take over this one's tasks. */
   #startWorker(): void {
     const thread = this.#workers.length + 1;
-    this.#workerEntry ??= this.#place(emitWorker(HOST_CONVENTION, this.#control, this.#system.entries)).entry;
-    const semaphore = this.#system.createSemaphore(this.#control + this.#slotOffset(thread) + SLOT.semaphoreStorage);
-    this.#writeSlot(thread, SLOT.semaphore, semaphore.handle);
-    this.#workers.push({ semaphore, join: this.#system.startThread(this.#workerEntry, thread) });
+    const slot = this.#control + SLOT_BYTES * (thread + 1);
+    this.#workerEntry ??= this.#place(emitWorker(HOST_CONVENTION)).entry;
+    const semaphore = this.#system.createSemaphore(slot + SLOT.semaphoreStorage);
+    this.#write(slot + SLOT.semaphore, semaphore.handle);
+    this.#write(slot + SLOT.thread, thread);
+    this.#workers.push({ slot, semaphore, join: this.#system.startThread(this.#workerEntry, slot) });
   }
 
-  #slotOffset(thread: number): number {
-    return SLOT_BYTES * (thread + 1);
-  }
-
-  #writeSlot(thread: number, offset: number, value: number): void {
-    this.#system.copy(this.#control + this.#slotOffset(thread) + offset, BigInt64Array.of(BigInt(value)));
+  #write(address: number, ...values: number[]): void {
+    this.#system.copy(address, BigInt64Array.from(values, BigInt));
   }
 
   #place(bytes: Uint8Array): NativeCode {

@@ -18,7 +18,7 @@ export interface Processor {
 export type Query = (instruction: 'cpuid' | 'xgetbv', eax: number, ecx: number) => readonly number[];
 
 export const AVX2_FEATURES = ['avx', 'avx2', 'fma', 'f16c', 'bmi2'] as const;
-export const AVX512_FEATURES = ['avx512f', 'avx512dq', 'avx512bw', 'avx512vl'] as const;
+const AVX512_FEATURES = ['avx512f', 'avx512dq', 'avx512bw', 'avx512vl'] as const;
 
 const [EAX, EBX, ECX] = [0, 1, 2];
 /** Leaf, register and bit. */
@@ -42,6 +42,12 @@ const BRAND_LEAVES = [0x8000_0002, 0x8000_0003, 0x8000_0004];
 const CACHE_LEAVES = [4, 0x8000_001d];
 const MAX_CACHES = 8;
 const INSTRUCTION_CACHE = 2;
+
+/** The width of the vectors that kernels use on it, or 0 if it cannot run them. */
+export function vectorBytesOf({ features }: Processor): 0 | 32 | 64 {
+  const hasAll = (wanted: readonly string[]): boolean => wanted.every((feature) => features.includes(feature));
+  return hasAll(AVX2_FEATURES) ? (hasAll(AVX512_FEATURES) ? 64 : 32) : 0;
+}
 
 export function readProcessor(system: System): Processor {
   const registers = new Uint32Array(new ArrayBuffer(16));
@@ -93,7 +99,7 @@ function readCaches(read: (leaf: number, subleaf: number) => readonly number[]):
 }
 
 /** A function that loads four registers from its argument, runs the instruction, and stores them back. */
-function emitQuery(instruction: readonly number[]): Uint8Array {
+export function emitQuery(instruction: readonly number[]): Uint8Array {
   const code = new Handwritten(HOST_CONVENTION);
   const registers = [...[RAX, RBX, RCX, RDX].entries()];
   code.load(R10, code.arguments[0]);

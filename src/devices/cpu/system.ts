@@ -1,15 +1,12 @@
 /** What the cpu device needs of the operating system: pages, threads and semaphores. Addresses are plain numbers. */
 import { createRequire } from 'node:module';
-import type * as Koffi from 'koffi';
-import { DeviceError, OutOfMemoryError } from '../../core/errors.ts';
-
-export type Ffi = typeof Koffi;
+import type { Koffi } from '../library.ts';
 
 export interface System {
-  /** Zeroed, writable pages. */
+  /** Zeroed, writable pages; not above 0 if there are none. */
   map(bytes: number): number;
   /** Makes mapped pages executable, and no longer writable. */
-  seal(address: number, bytes: number): void;
+  seal(address: number, bytes: number): boolean;
   unmap(address: number, bytes: number): void;
   copy(address: number, source: ArrayBufferView): void;
   /** Runs the function at `entry` on a new thread, and returns what joins it, or `undefined` if there is none to be had. */
@@ -17,7 +14,7 @@ export interface System {
   /** `storage` is 64 bytes that the semaphore may live in. */
   createSemaphore(storage: number): Semaphore;
   /** Addresses of functions for generated code to call: `wait(semaphore, -1)`, `post(semaphore, 1, 0)` and `yield()`. */
-  readonly entries: Readonly<Record<'wait' | 'post' | 'yield', number>>;
+  readonly entries: readonly [wait: number, post: number, pause: number];
 }
 
 export interface Semaphore {
@@ -26,104 +23,81 @@ export interface Semaphore {
   destroy(): void;
 }
 
-/** Calls a function whose arguments and result are all pointer-sized integers or typed arrays. */
+/** A function whose arguments and result are all pointer-sized integers or typed arrays. */
 type Call = (...values: (number | ArrayBufferView)[]) => number;
 
-const PROTECTION = { readWrite: 3, readExecute: 5 };
-const WINDOWS = { commitAndReserve: 0x3000, release: 0x8000, readWrite: 0x04, readExecute: 0x20, forever: -1 };
-
-let ffi: Ffi | undefined;
+let koffi: Koffi | undefined;
 
 /** Throws where koffi is not installed, or has no build for this platform. */
-export function loadFfi(): Ffi {
-  ffi ??= createRequire(import.meta.url)('koffi') as Ffi;
-  return ffi;
+export function loadKoffi(): Koffi {
+  koffi ??= createRequire(import.meta.url)('koffi') as Koffi;
+  return koffi;
 }
 
-export function openSystem(): System {
-  return process.platform === 'win32' ? windows(loadFfi().load('kernel32.dll')) : posix(loadFfi().load(null));
-}
+/** The self-test runs this function's text in another process, so it may refer to nothing outside itself. */
+export function bindSystem(ffi: Koffi): System {
+  const library = ffi.load(process.platform === 'win32' ? 'kernel32.dll' : null);
+  /** `signature` has a letter for each argument: `n` for a number and `p` for a typed array. */
+  const bind = (name: string, signature: string, result = 'int'): Call =>
+    library.func(name, result, Array.from(signature, (letter) => (letter === 'p' ? 'void *' : 'intptr_t')));
+  const find = (name: string): number => Number(ffi.address(library.symbol(name)));
+  const memcpy = bind(process.platform === 'win32' ? 'RtlMoveMemory' : 'memcpy', 'npn', 'void');
+  const copy: System['copy'] = (address, source) => memcpy(address, source, source.byteLength);
 
-/** `signature` has a letter for each argument: `n` for a number and `p` for a typed array. */
-function bind(library: Koffi.LibraryHandle, name: string, signature: string, result = 'int'): Call {
-  return library.func(
-    name,
-    result,
-    [...signature].map((letter) => (letter === 'p' ? 'void *' : 'intptr_t')),
-  );
-}
+  function posix(): System {
+    const [readWrite, readExecute, privateAnonymous] = [3, 5, process.platform === 'linux' ? 0x22 : 0x1002];
+    const [mmap, mprotect] = [bind('mmap', 'nnnnnn', 'intptr_t'), bind('mprotect', 'nnn')];
+    const [createThread, joinThread] = [bind('pthread_create', 'pnnn'), bind('pthread_join', 'nn')];
+    // macOS has no unnamed POSIX semaphores.
+    const darwin = process.platform === 'darwin';
+    const [wait, post] = darwin ? ['dispatch_semaphore_wait', 'dispatch_semaphore_signal'] : ['sem_wait', 'sem_post'];
+    const create = darwin ? bind('dispatch_semaphore_create', 'n', 'intptr_t') : bind('sem_init', 'nnn');
+    const [signal, destroy] = [bind(post, 'n'), bind(darwin ? 'dispatch_release' : 'sem_destroy', 'n')];
+    return {
+      map: (bytes) => mmap(0, bytes, readWrite, privateAnonymous, -1, 0),
+      seal: (address, bytes) => mprotect(address, bytes, readExecute) === 0,
+      unmap: bind('munmap', 'nn'),
+      copy,
+      startThread(entry, argument) {
+        const thread = new BigUint64Array(1);
+        return createThread(thread, 0, entry, argument) === 0 ? () => joinThread(Number(thread[0]), 0) : undefined;
+      },
+      createSemaphore(storage) {
+        const handle = darwin ? create(0) : storage;
+        if (!darwin) create(storage, 0, 0);
+        return { handle, post: () => signal(handle), destroy: () => destroy(handle) };
+      },
+      entries: [find(wait), find(post), find('sched_yield')],
+    };
+  }
 
-function entriesOf(library: Koffi.LibraryHandle, ...names: [string, string, string]): System['entries'] {
-  const [wait, post, pause] = names.map((name) => Number(loadFfi().address(library.symbol(name))));
-  return { wait, post, yield: pause };
-}
+  function windows(): System {
+    const [commitAndReserve, releaseAll, readWrite, readExecute, forever] = [0x3000, 0x8000, 0x04, 0x20, -1];
+    const [allocate, free] = [bind('VirtualAlloc', 'nnnn', 'intptr_t'), bind('VirtualFree', 'nnn')];
+    const [protect, close] = [bind('VirtualProtect', 'nnnp'), bind('CloseHandle', 'n')];
+    const createThread = bind('CreateThread', 'nnnnnn', 'intptr_t');
+    const createSemaphore = bind('CreateSemaphoreW', 'nnnn', 'intptr_t');
+    const [wait, release] = [bind('WaitForSingleObject', 'nn'), bind('ReleaseSemaphore', 'nnn')];
+    return {
+      map: (bytes) => allocate(0, bytes, commitAndReserve, readWrite),
+      seal: (address, bytes) => protect(address, bytes, readExecute, new Uint32Array(1)) !== 0,
+      unmap: (address) => free(address, 0, releaseAll),
+      copy,
+      startThread(entry, argument) {
+        const thread = createThread(0, 0, entry, argument, 0, 0);
+        if (thread === 0) return undefined;
+        return () => {
+          wait(thread, forever);
+          close(thread);
+        };
+      },
+      createSemaphore() {
+        const handle = createSemaphore(0, 0, 2 ** 31 - 1, 0);
+        return { handle, post: () => release(handle, 1, 0), destroy: () => close(handle) };
+      },
+      entries: [find('WaitForSingleObject'), find('ReleaseSemaphore'), find('SwitchToThread')],
+    };
+  }
 
-function checkMapped(address: number, bytes: number): number {
-  if (address <= 0) throw new OutOfMemoryError(`cpu: the system refused ${bytes} bytes for generated code`);
-  return address;
-}
-
-function checkSealed(sealed: boolean): void {
-  if (!sealed) throw new DeviceError('cpu: the system does not let this process make memory executable');
-}
-
-function posix(libc: Koffi.LibraryHandle): System {
-  const mmap = bind(libc, 'mmap', 'nnnnnn', 'intptr_t');
-  const mprotect = bind(libc, 'mprotect', 'nnn');
-  const privateAnonymous = process.platform === 'linux' ? 0x22 : 0x1002;
-  // macOS has no unnamed POSIX semaphores.
-  const darwin = process.platform === 'darwin';
-  const [wait, post] = darwin ? ['dispatch_semaphore_wait', 'dispatch_semaphore_signal'] : ['sem_wait', 'sem_post'];
-  const create = darwin ? bind(libc, 'dispatch_semaphore_create', 'n', 'intptr_t') : bind(libc, 'sem_init', 'nnn');
-  const [signal, destroy] = [post, darwin ? 'dispatch_release' : 'sem_destroy'].map((name) => bind(libc, name, 'n'));
-  const [createThread, joinThread] = [bind(libc, 'pthread_create', 'pnnn'), bind(libc, 'pthread_join', 'nn')];
-  return {
-    map: (bytes) => checkMapped(mmap(0, bytes, PROTECTION.readWrite, privateAnonymous, -1, 0), bytes),
-    seal: (address, bytes) => checkSealed(mprotect(address, bytes, PROTECTION.readExecute) === 0),
-    unmap: bind(libc, 'munmap', 'nn'),
-    copy: copier(bind(libc, 'memcpy', 'npn', 'void')),
-    startThread(entry, argument) {
-      const thread = new BigUint64Array(1);
-      return createThread(thread, 0, entry, argument) === 0 ? () => joinThread(Number(thread[0]), 0) : undefined;
-    },
-    createSemaphore(storage) {
-      const handle = darwin ? create(0) : storage;
-      if (!darwin) create(storage, 0, 0);
-      return { handle, post: () => signal(handle), destroy: () => destroy(handle) };
-    },
-    entries: entriesOf(libc, wait, post, 'sched_yield'),
-  };
-}
-
-function windows(kernel: Koffi.LibraryHandle): System {
-  const allocate = bind(kernel, 'VirtualAlloc', 'nnnn', 'intptr_t');
-  const protect = bind(kernel, 'VirtualProtect', 'nnnp');
-  const free = bind(kernel, 'VirtualFree', 'nnn');
-  const createThread = bind(kernel, 'CreateThread', 'nnnnnn', 'intptr_t');
-  const createSemaphore = bind(kernel, 'CreateSemaphoreW', 'nnnn', 'intptr_t');
-  const [wait, release] = [bind(kernel, 'WaitForSingleObject', 'nn'), bind(kernel, 'ReleaseSemaphore', 'nnn')];
-  const close = bind(kernel, 'CloseHandle', 'n');
-  return {
-    map: (bytes) => checkMapped(allocate(0, bytes, WINDOWS.commitAndReserve, WINDOWS.readWrite), bytes),
-    seal: (address, bytes) => checkSealed(protect(address, bytes, WINDOWS.readExecute, new Uint32Array(1)) !== 0),
-    unmap: (address) => free(address, 0, WINDOWS.release),
-    copy: copier(bind(kernel, 'RtlMoveMemory', 'npn', 'void')),
-    startThread(entry, argument) {
-      const thread = createThread(0, 0, entry, argument, 0, 0);
-      if (thread === 0) return undefined;
-      return () => {
-        wait(thread, WINDOWS.forever);
-        close(thread);
-      };
-    },
-    createSemaphore() {
-      const handle = createSemaphore(0, 0, 2 ** 31 - 1, 0);
-      return { handle, post: () => release(handle, 1, 0), destroy: () => close(handle) };
-    },
-    entries: entriesOf(kernel, 'WaitForSingleObject', 'ReleaseSemaphore', 'SwitchToThread'),
-  };
-}
-
-function copier(memcpy: Call): System['copy'] {
-  return (address, source) => memcpy(address, source, source.byteLength);
+  return process.platform === 'win32' ? windows() : posix();
 }

@@ -4,6 +4,7 @@
  *
  *     lower/ → recorder (hoists, shares) → peephole → liveness → allocator → assembler
  */
+import type { Dialect } from '../../ir/builder.ts';
 import type { Kernel } from '../../ir/kernel.ts';
 import { Allocator } from './allocator.ts';
 import { Assembler, Label } from './assembler.ts';
@@ -13,6 +14,8 @@ import { analyseLiveness } from './liveness.ts';
 import { lowerKernel } from './lower/kernel.ts';
 import { dropDeadCode, foldLoads } from './peephole.ts';
 import { RegisterFile } from './register-file.ts';
+
+export const X86_DIALECT: Dialect = { indexBits: 64, fusedMultiplyAdd: true, nativeHalf: true };
 
 export interface X86Target {
   /** 32 for AVX2 with FMA, F16C and BMI2; 64 for those and AVX-512 F, VL, BW and DQ. */
