@@ -85,13 +85,20 @@ export class BlasDevice<Buffer extends DeviceBuffer> implements Device<Buffer> {
     return candidate === CANDIDATE ? this.#compileCalls(step as MatmulStep) : this.#inner.compile(step, candidate);
   }
 
-  launch(routine: Routine, buffers: readonly Buffer[], scalars: readonly number[], onTimed?: (ms: number) => void): Awaitable<void> {
+  launch(
+    routine: Routine,
+    buffers: readonly Buffer[],
+    scalars: readonly number[],
+    onTimed?: (ms: number) => void,
+  ): Awaitable<void> {
     if (!(routine instanceof BlasRoutine)) return this.#inner.launch(routine, buffers, scalars, onTimed);
     const { step, epilogue } = routine;
     const start = performance.now();
     // The sums are the first scratch buffer, which is where the epilogue expects its last input.
     const sums = buffers[epilogue ? 1 + step.inputs.length : 0];
-    const [a, b, c] = [buffers[1 + step.a.input], buffers[1 + step.b.input], sums].map((buffer) => addressOf(this.#spanOf(buffer)));
+    const [a, b, c] = [buffers[1 + step.a.input], buffers[1 + step.b.input], sums].map((buffer) =>
+      addressOf(this.#spanOf(buffer)),
+    );
     return andThen(this.#multiply(routine, gemmCalls(step, a, b, c), buffers), () => {
       routine.expectedMs = performance.now() - start;
       const finished = epilogue && this.#inner.launch(epilogue, buffers, scalars);
@@ -128,7 +135,10 @@ export class BlasDevice<Buffer extends DeviceBuffer> implements Device<Buffer> {
   }
 
   async #compileCalls(step: MatmulStep): Promise<Routine> {
-    const map = step.epilogue.length > 1 || step.output.dtype !== step.inputs[step.a.input].dtype ? epilogueStep(step) : undefined;
+    const map =
+      step.epilogue.length > 1 || step.output.dtype !== step.inputs[step.a.input].dtype
+        ? epilogueStep(step)
+        : undefined;
     const [candidate] = map ? this.#inner.candidates(map) : [];
     const epilogue = map && (await this.#inner.compile(map, candidate));
     try {
@@ -140,7 +150,11 @@ export class BlasDevice<Buffer extends DeviceBuffer> implements Device<Buffer> {
     }
   }
 
-  #multiply({ gemm, prototype, expectedMs }: BlasRoutine, calls: number[][], buffers: readonly Buffer[]): Awaitable<void> {
+  #multiply(
+    { gemm, prototype, expectedMs }: BlasRoutine,
+    calls: number[][],
+    buffers: readonly Buffer[],
+  ): Awaitable<void> {
     if (expectedMs <= SLICE_MS) {
       for (const call of calls) gemm(...call);
       return;
@@ -175,13 +189,19 @@ function suits({ inputs, batch, m, n, k, a, b }: MatmulStep): boolean {
 }
 
 /** The arguments of each call, given where the operands and the sums lie. */
-function gemmCalls({ inputs, batch, m, n, k, a, b }: MatmulStep, aAddress: number, bAddress: number, sums: number): number[][] {
+function gemmCalls(
+  { inputs, batch, m, n, k, a, b }: MatmulStep,
+  aAddress: number,
+  bAddress: number,
+  sums: number,
+): number[][] {
   const bytes = BYTES[inputs[a.input].dtype];
   const [[aOrder, aLeading], [bOrder, bLeading]] = [storageOf(a, m, k), storageOf(b, k, n)] as number[][];
   const { strides: batchStrides } = contiguous(batch);
   return Array.from({ length: sizeOf(batch) }, (_, item) => {
     const start = ({ offset, strides }: View): number =>
-      bytes * batch.reduce((sum, size, axis) => sum + (Math.floor(item / batchStrides[axis]) % size) * strides[axis], offset);
+      bytes *
+      batch.reduce((sum, size, axis) => sum + (Math.floor(item / batchStrides[axis]) % size) * strides[axis], offset);
     const operands = [aAddress + start(a), aLeading, bAddress + start(b), bLeading];
     return [ROW_MAJOR, aOrder, bOrder, m, n, k, 1, ...operands, 0, sums + item * m * n * bytes, n];
   });
@@ -193,7 +213,8 @@ function epilogueStep({ inputs, output, scalarCount, batch, m, n, a, epilogue }:
   const layout = contiguous(shape);
   const sums = { dtype: inputs[a.input].dtype, length: output.length, reused: false };
   const formula = epilogue.map(
-    (term): Term => (term.kind === 'anchor' ? { kind: 'load', dtype: sums.dtype, input: inputs.length, ...layout } : term),
+    (term): Term =>
+      term.kind === 'anchor' ? { kind: 'load', dtype: sums.dtype, input: inputs.length, ...layout } : term,
   );
   return { kind: 'map', inputs: [...inputs, sums], output, scalarCount, pieces: [{ shape, formula, target: layout }] };
 }

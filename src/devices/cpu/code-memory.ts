@@ -2,7 +2,7 @@
 import type { KoffiFunc, TypeObject } from 'koffi';
 import { DeviceError, OutOfMemoryError } from '../../core/errors.ts';
 import { type Convention, SYSTEM_V, WINDOWS } from '../../emit/x86/convention.ts';
-import { loadFfi, type System } from './system.ts';
+import { loadKoffi, type System } from './system.ts';
 
 export const HOST_CONVENTION: Convention = process.platform === 'win32' ? WINDOWS : SYSTEM_V;
 
@@ -36,7 +36,7 @@ export function freeCode(system: System, { entry, byteLength }: NativeCode): voi
 
 /** The code as a function of 64-bit integers that returns a 32-bit one. */
 export function callable({ entry }: NativeCode, argumentCount: number): NativeFunction {
-  const ffi = loadFfi();
+  const ffi = loadKoffi();
   prototypes[argumentCount] ??= ffi.proto('int', Array(argumentCount).fill('int64_t'));
   return ffi.decode(BigInt(entry), prototypes[argumentCount]);
 }

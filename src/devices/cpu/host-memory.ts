@@ -6,7 +6,7 @@ import { Buffer, constants } from 'node:buffer';
 import { messageOf, OutOfMemoryError } from '../../core/errors.ts';
 import type { HostBuffer } from '../../core/host-buffer.ts';
 import type { Koffi } from '../library.ts';
-import { loadFfi } from './system.ts';
+import { loadKoffi } from './system.ts';
 
 const LINE_BYTES = 64;
 const PAGE_BYTES = 4096;
@@ -55,7 +55,7 @@ export function addressOf(span: HostBuffer): number {
   if (span.address !== undefined) return span.address;
   const isView: boolean = ArrayBuffer.isView(span as unknown);
   const view = isView ? span : new DataView(span.buffer, span.byteOffset, span.byteLength);
-  return Number(loadFfi().address(view));
+  return Number(loadKoffi().address(view));
 }
 
 function allocateAligned(byteLength: number): HostBuffer {
@@ -69,7 +69,7 @@ function allocateAligned(byteLength: number): HostBuffer {
 function startOf(buffer: ArrayBuffer): number | undefined {
   if (ffi === undefined) {
     try {
-      ffi = loadFfi();
+      ffi = loadKoffi();
     } catch {
       ffi = null;
     }
@@ -81,7 +81,7 @@ function startOf(buffer: ArrayBuffer): number | undefined {
 function adviseHugePages(buffer: ArrayBuffer): void {
   const start = startOf(buffer);
   if (start === undefined) return;
-  madvise ??= loadFfi().load(null).func('int madvise(uintptr_t, size_t, int)');
+  madvise ??= loadKoffi().load(null).func('int madvise(uintptr_t, size_t, int)');
   const skipped = -start & (PAGE_BYTES - 1);
   madvise(start + skipped, buffer.byteLength - skipped, MADV_HUGEPAGE);
 }

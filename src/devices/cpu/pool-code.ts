@@ -31,7 +31,9 @@ const FAN_OUT = 4;
 /** Registers that calls keep. */
 const [CONTROL, THREAD, OTHER, OTHER_SLOT, REMAINING, SPARE] = [RBX, R12, R13, RBP, R14, R15];
 /** The control block starts with `System.entries`. The last two fields are the leader's own, on another cache line. */
-const [WAIT, POST, YIELD, ENTRY, BLOCK, THREADS, CURRENT, DEADLINE] = [0, 8, 16, 24, 32, 40, 64, 72].map((offset) => at(CONTROL, offset));
+const [WAIT, POST, YIELD, ENTRY, BLOCK, THREADS, CURRENT, DEADLINE] = [0, 8, 16, 24, 32, 40, 64, 72].map((offset) =>
+  at(CONTROL, offset),
+);
 
 function field(record: number, name: keyof typeof RECORD): Memory {
   return at(record, 8 * RECORD[name]);

@@ -8,7 +8,15 @@ import type { HostBuffer } from '../../core/host-buffer.ts';
 import type { Awaitable } from '../../core/pacing.ts';
 import type { HostRoutine } from '../host/job.ts';
 import type { Executor } from '../host/runner.ts';
-import { callable, freeCode, HOST_CONVENTION, mapPages, type NativeCode, type NativeFunction, placeCode } from './code-memory.ts';
+import {
+  callable,
+  freeCode,
+  HOST_CONVENTION,
+  mapPages,
+  type NativeCode,
+  type NativeFunction,
+  placeCode,
+} from './code-memory.ts';
 import { addressOf, allocateHost } from './host-memory.ts';
 import { emitInlineRunner, emitLeader, emitWorker, SLOT, SLOT_BYTES, STATE, TICKS_PER_MS } from './pool-code.ts';
 import type { Semaphore, System } from './system.ts';

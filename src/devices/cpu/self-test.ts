@@ -43,7 +43,10 @@ export function tryKernels(vectorBytes: 32 | 64, cacheDir: string | undefined): 
   const kernel = emitX86(trialKernel(vectorBytes / 4), { vectorBytes, convention: HOST_CONVENTION });
   const codes = [kernel, emitLeader(HOST_CONVENTION), emitWorker(HOST_CONVENTION)].map((code) => [...code]);
   const expected = Array.from({ length: TASKS }, (_, task) => (task * ROUNDS * SUMS * (SUMS - 1)) / 2);
-  return passOnce({ codes, job: { tasks: TASKS, expected, slotBytes: SLOT_BYTES, fields: SLOT, stopped: STATE.stopped } }, cacheDir);
+  return passOnce(
+    { codes, job: { tasks: TASKS, expected, slotBytes: SLOT_BYTES, fields: SLOT, stopped: STATE.stopped } },
+    cacheDir,
+  );
 }
 
 function trialKernel(lanes: number): Kernel {
@@ -74,7 +77,8 @@ function runTrial(ffi: Koffi, system: System, { codes, job }: Trial): void {
     process.stdout.write('passed');
     return;
   }
-  const write = (address: number, ...values: number[]): void => system.copy(address, BigInt64Array.from(values, BigInt));
+  const write = (address: number, ...values: number[]): void =>
+    system.copy(address, BigInt64Array.from(values, BigInt));
   const slot = control + 2 * job.slotBytes;
   const semaphore = system.createSemaphore(slot + job.fields.semaphoreStorage);
   write(control, ...system.entries);
@@ -122,7 +126,9 @@ function runChild(script: string): Promise<string> {
   return new Promise((resolve) => {
     const options = { env, timeout: TIME_LIMIT_MS, windowsHide: true };
     const child = execFile(process.execPath, ['--input-type=commonjs', '-'], options, (error, output, complaint) => {
-      resolve(error ? (/^\w*Error: .*/m.exec(complaint)?.[0] ?? `it ended with ${error.signal ?? error.code}`) : output);
+      resolve(
+        error ? (/^\w*Error: .*/m.exec(complaint)?.[0] ?? `it ended with ${error.signal ?? error.code}`) : output,
+      );
     });
     // A child that dies early closes its input, and is reported by its exit.
     child.stdin?.on('error', () => {}).end(script);

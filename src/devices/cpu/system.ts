@@ -39,7 +39,11 @@ export function bindSystem(ffi: Koffi): System {
   const library = ffi.load(process.platform === 'win32' ? 'kernel32.dll' : null);
   /** `signature` has a letter for each argument: `n` for a number and `p` for a typed array. */
   const bind = (name: string, signature: string, result = 'int'): Call =>
-    library.func(name, result, Array.from(signature, (letter) => (letter === 'p' ? 'void *' : 'intptr_t')));
+    library.func(
+      name,
+      result,
+      Array.from(signature, (letter) => (letter === 'p' ? 'void *' : 'intptr_t')),
+    );
   const find = (name: string): number => Number(ffi.address(library.symbol(name)));
   const memcpy = bind(process.platform === 'win32' ? 'RtlMoveMemory' : 'memcpy', 'npn', 'void');
   const copy: System['copy'] = (address, source) => memcpy(address, source, source.byteLength);

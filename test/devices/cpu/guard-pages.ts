@@ -3,7 +3,7 @@
 import { BYTES } from '../../../src/core/dtype.ts';
 import { bytesOf, type HostBuffer } from '../../../src/core/host-buffer.ts';
 import { andThen } from '../../../src/core/pacing.ts';
-import { loadFfi, openSystem, type System } from '../../../src/devices/cpu/system.ts';
+import { bindSystem, loadKoffi, type System } from '../../../src/devices/cpu/system.ts';
 import type { Device, Routine } from '../../../src/devices/device.ts';
 
 /** Wide enough to catch an access that is a whole row out. */
@@ -17,7 +17,10 @@ let native: { system: System; protect: (address: number, bytes: number, access: 
 
 /** A copy of `bytes` whose `side` touches a guard page. */
 export function guardedCopy(bytes: Uint8Array, side: (typeof SIDES)[number], writable: boolean) {
-  native ??= { system: openSystem(), protect: loadFfi().load(null).func('int mprotect(uintptr_t, size_t, int)') };
+  native ??= {
+    system: bindSystem(loadKoffi()),
+    protect: loadKoffi().load(null).func('int mprotect(uintptr_t, size_t, int)'),
+  };
   const { system, protect } = native;
   const usable = Math.ceil(bytes.length / PAGE_BYTES) * PAGE_BYTES;
   const first = system.map(usable + 2 * GUARD_BYTES) + GUARD_BYTES;
@@ -31,7 +34,7 @@ export function guardedCopy(bytes: Uint8Array, side: (typeof SIDES)[number], wri
     byteOffset: 0,
     byteLength: bytes.length,
     address,
-    contents: (): Uint8Array => loadFfi().decode(BigInt(address), 'uint8_t', bytes.length),
+    contents: (): Uint8Array => loadKoffi().decode(BigInt(address), 'uint8_t', bytes.length),
     unmap: () => system.unmap(first - GUARD_BYTES, usable + 2 * GUARD_BYTES),
   };
 }

@@ -3,21 +3,21 @@ import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { describe, expect, it } from 'vitest';
 import { bytesOf } from '../../../src/core/host-buffer.ts';
-import { loadFfi } from '../../../src/devices/cpu/system.ts';
+import { loadKoffi } from '../../../src/devices/cpu/system.ts';
 import { SYSTEM_V, WINDOWS } from '../../../src/emit/x86/convention.ts';
-import { emitX86 } from '../../../src/emit/x86/emit.ts';
+import { emitX86, X86_DIALECT } from '../../../src/emit/x86/emit.ts';
 import { Builder } from '../../../src/ir/builder.ts';
 import { EFFORT, SEED } from '../../conformance/settings.ts';
 import { guardedCopy, SIDES } from '../../devices/cpu/guard-pages.ts';
 import { interpret } from './interpret.ts';
 import { canRun, disassemble, inScratchFolder, isInstalled, run } from './native.ts';
-import { ARRAYS, DIALECT, randomKernel, SCALARS } from './random-kernel.ts';
+import { ARRAYS, randomKernel, SCALARS } from './random-kernel.ts';
 
 const TASK = 3;
 const lanesUpTo = (most: number) => [1, 2, 4, 8, 16].filter((lanes) => lanes <= most);
 
 function build(generate: (builder: Builder) => void) {
-  const builder = new Builder(DIALECT);
+  const builder = new Builder(X86_DIALECT);
   generate(builder);
   return builder.finish('test');
 }
@@ -95,7 +95,7 @@ describe.each([32, 64])('with %i-byte vectors', (vectorBytes) => {
       const caller = inScratchFolder((folder) => {
         const source = fileURLToPath(new URL('windows-caller.c', import.meta.url));
         execFileSync('gcc', ['-shared', '-fPIC', '-O1', '-mno-red-zone', '-o', join(folder, 'caller.so'), source]);
-        return loadFfi().load(join(folder, 'caller.so')).func('int registers_changed(intptr_t, intptr_t, intptr_t)');
+        return loadKoffi().load(join(folder, 'caller.so')).func('int registers_changed(intptr_t, intptr_t, intptr_t)');
       });
       const call = ({ entry }, block, task) => caller(entry, block, task);
       // The largest kernels have frames of several pages.

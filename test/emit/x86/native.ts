@@ -5,15 +5,14 @@ import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { callable, freeCode, HOST_CONVENTION, placeCode } from '../../../src/devices/cpu/code-memory.ts';
 import { addressOf } from '../../../src/devices/cpu/host-memory.ts';
-import { AVX2_FEATURES, AVX512_FEATURES, readProcessor } from '../../../src/devices/cpu/processor.ts';
-import { openSystem } from '../../../src/devices/cpu/system.ts';
+import { readProcessor, vectorBytesOf } from '../../../src/devices/cpu/processor.ts';
+import { bindSystem, loadKoffi } from '../../../src/devices/cpu/system.ts';
 import { emitX86 } from '../../../src/emit/x86/emit.ts';
 
-export const system = process.arch === 'x64' ? openSystem() : undefined;
-const features = system ? readProcessor(system).features : [];
+export const system = process.arch === 'x64' ? bindSystem(loadKoffi()) : undefined;
+const widest = system ? vectorBytesOf(readProcessor(system)) : 0;
 
-export const canRun = (vectorBytes: number) =>
-  [...AVX2_FEATURES, ...(vectorBytes === 64 ? AVX512_FEATURES : [])].every((feature) => features.includes(feature));
+export const canRun = (vectorBytes: number) => vectorBytes <= widest;
 
 export const isInstalled = (program: string) => spawnSync(program, ['--version']).status === 0;
 

@@ -1,10 +1,10 @@
 /** Seeded random kernels that use every opcode, in nested loops and branches, with more live values than registers. */
+import { X86_DIALECT } from '../../../src/emit/x86/emit.ts';
 import { Builder } from '../../../src/ir/builder.ts';
 import type { Value } from '../../../src/ir/value.ts';
 import { pick, randomStream } from '../../conformance/inputs.ts';
 
 export const ARRAYS = { f32: Float32Array, f64: Float64Array, i32: Int32Array, u16: Uint16Array, u8: Uint8Array };
-export const DIALECT = { indexBits: 64, fusedMultiplyAdd: true, nativeHalf: true } as const;
 export const SCALARS = [5, -77, 2.5, -1 / 3];
 /** Loads stay within the first elements of each buffer. Results go after those, each to a place of its own. */
 const SHARED_ELEMENTS = 128;
@@ -14,7 +14,7 @@ export function randomKernel(seed: number, lanes: number, vectorBytes: number, s
   const random = randomStream(seed);
   const any = (choices) => pick(random, choices);
   const below = (limit: number) => Math.floor(random() * limit);
-  const builder = new Builder(DIALECT);
+  const builder = new Builder(X86_DIALECT);
   const memories = Object.fromEntries(Object.keys(ARRAYS).map((element) => [element, builder.buffer(element, true)]));
   const floats = lanes * 8 <= vectorBytes ? ['f32', 'f64'] : ['f32'];
   const numbers = [...floats, 'i32'];
