@@ -43,7 +43,9 @@ await onEveryDevice((device) => {
 
   it('pads', () =>
     device.forAll(15, { ...tensors, widths: perAxis(fc.tuple(fc.nat(2), fc.nat(3))) }, (given) =>
-      device.check([inputOf(given)], (x) => x.pad(given.widths.slice(0, given.shape.length), { value: given.seed % 2 })),
+      device.check([inputOf(given)], (x) =>
+        x.pad(given.widths.slice(0, given.shape.length), { value: given.seed % 2 }),
+      ),
     ));
 
   it('concatenates and stacks', () =>

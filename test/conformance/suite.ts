@@ -5,6 +5,7 @@ import { DeviceUnavailableError } from '../../src/core/errors.ts';
 import type { Device } from '../../src/devices/device.ts';
 import { nodePlatform } from '../../src/node-platform.ts';
 import { createRuntimeOn } from '../../src/runtime/api.ts';
+import { guarded } from '../devices/cpu/guard-pages.ts';
 import { oracle } from '../oracle/reference.ts';
 import { probe } from './probe.ts';
 import { EFFORT, NAMED_DEVICES, SEED } from './settings.ts';
@@ -18,13 +19,14 @@ const USES_TO_PACK = 4;
 /** Runs computations on one device. They are called as `compute(...inputs, library)`, for it and for the oracle. */
 class Subject {
   readonly #device: Device;
-  readonly #label: string;
+  /** Generated machine code can corrupt the process, so it also runs between guard pages. */
+  readonly #guards: boolean[];
   readonly #usual;
 
-  constructor(device: Device, label: string) {
+  constructor(device: Device) {
     this.#device = device;
-    this.#label = label;
-    this.#usual = this.#open(0);
+    this.#guards = device.info.kind === 'cpu' && process.platform !== 'win32' ? [false, true] : [false];
+    this.#usual = this.#guards.map((guard) => this.#open(0, guard));
   }
 
   get info() {
@@ -33,12 +35,12 @@ class Subject {
 
   /** The public API, on this device alone. */
   get runtime() {
-    return this.#usual.runtime;
+    return this.#usual[0].runtime;
   }
 
   /** Another runtime on this device, for the caller to close. */
   runtimeWith(options) {
-    return this.#open(0, options).runtime;
+    return this.#open(0, false, options).runtime;
   }
 
   /** Whether a device may refuse `dtype`, and this one does. */
@@ -51,21 +53,22 @@ class Subject {
   }
 
   /** Checks the default candidates against the oracle. */
-  check(inputs, compute, label = '') {
-    return this.#run(this.#usual, inputs, compute, this.#expected(inputs, compute), 1, label);
+  async check(inputs, compute, label = '') {
+    const expected = this.#expected(inputs, compute);
+    for (const session of this.#usual) await this.#run(session, inputs, compute, expected, 1, label);
   }
 
   /** Checks every shortlisted candidate. With `reuse`, also once the same inputs have come back a few times. */
   async checkCandidates(inputs, compute, { label = '', reuse = false } = {}) {
     const expected = this.#expected(inputs, compute);
     for (let round = 0, rounds = 1; round < rounds; round++) {
-      const session = this.#open(round);
-      try {
-        await this.#run(session, inputs, compute, expected, reuse ? USES_TO_PACK : 1, label);
-      } finally {
-        await session.runtime.close();
+      for (const guard of this.#guards) {
+        const session = this.#open(round, guard);
+        await this.#run(session, inputs, compute, expected, reuse ? USES_TO_PACK : 1, label).finally(
+          session.runtime.close,
+        );
+        rounds = Math.max(rounds, session.probed.rounds);
       }
-      rounds = Math.max(rounds, session.probed.rounds);
     }
   }
 
@@ -76,17 +79,23 @@ class Subject {
     return fc.assert(property, { seed: SEED, numRuns, unbiased: true, includeErrorInReport: true });
   }
 
-  #open(round: number, options = {}) {
-    const probed = probe(this.#device, round);
+  async close() {
+    for (const { runtime } of this.#usual) await runtime.close();
+    await this.#device.close();
+  }
+
+  #open(round: number, guard: boolean, options = {}) {
+    const probed = probe(guard ? guarded(this.#device) : this.#device, round);
+    const name = guard ? `${this.info.id} between guard pages` : this.info.id;
     const platform = { ...nodePlatform, backends: { [this.info.kind]: () => [probed.device] } };
-    return { probed, runtime: createRuntimeOn(platform, { devices: [this.info.id], tuning: 'off', ...options }) };
+    return { name, probed, runtime: createRuntimeOn(platform, { devices: [this.info.id], tuning: 'off', ...options }) };
   }
 
   #expected(inputs, compute) {
     return [compute(...inputs.map((input) => input.view?.(input) ?? input), oracle)].flat();
   }
 
-  async #run({ probed, runtime }, inputs, compute, expected, uses: number, label: string) {
+  async #run({ name, probed, runtime }, inputs, compute, expected, uses: number, label: string) {
     if ([...inputs, ...expected].some(({ dtype }) => dtype === 'f64' && this.lacks(dtype))) return;
     const stored = inputs.map(({ values, shape, dtype }) => runtime.tensor(values, shape, dtype));
     for (let use = 1; use <= uses; use++) {
@@ -97,7 +106,7 @@ class Subject {
         if (!fault) continue;
         const given = inputs.map(describeType).join(', ');
         const ran = [...probed.ran].join(' | ') || 'nothing';
-        throw new Error(`${this.#label}: ${label} (${given}), result ${at}, use ${use}\n  ran ${ran}\n  ${fault}`);
+        throw new Error(`${name}: ${label} (${given}), result ${at}, use ${use}\n  ran ${ran}\n  ${fault}`);
       }
     }
   }
@@ -117,6 +126,8 @@ async function faultOf(result, expected): Promise<string | undefined> {
 /** The first device of a kind, or why there is none. A device that was asked for by name has to be there. */
 async function open(name: string): Promise<Device | string> {
   const kind = name.split(':')[0];
+  // Where there is no GPU, this points Dawn at a software driver.
+  if (kind === 'webgpu') await import('../devices/webgpu/dawn.ts');
   try {
     const devices = (await nodePlatform.backends[kind]?.({})) ?? [];
     const device = devices.find(({ info }) => name === kind || info.id === name);
@@ -137,11 +148,8 @@ export async function onEveryDevice(define: (subject: Subject) => void) {
       continue;
     }
     describe(device.info.id, () => {
-      const subject = new Subject(device, device.info.id);
-      afterAll(async () => {
-        await subject.runtime.close();
-        await device.close();
-      });
+      const subject = new Subject(device);
+      afterAll(() => subject.close());
       define(subject);
     });
   }

@@ -21,6 +21,8 @@ function dotBound(terms: number, magnitude: number, dtype: string) {
   return magnitude * (terms <= 4096 ? Math.min(always, likeBound(1e-5, dtype)) : always) + flushed;
 }
 
+const isInexact = ({ errors }: Dense) => errors.some((error) => error !== 0);
+
 export function matmul(left: Dense, right: Dense): Dense {
   if (left.shape.length === 1) {
     const product = matmul(reshape(left, [1, ...left.shape]), right);
@@ -33,7 +35,7 @@ export function matmul(left: Dense, right: Dense): Dense {
   const batch = broadcastShape(left.shape.slice(0, -2), right.shape.slice(0, -2));
   const a = broadcastTo(cast(left, dtype), [...batch, m, k]);
   const b = transpose(broadcastTo(cast(right, dtype), [...batch, k, n]), [...batch.keys(), -1, -2]);
-  const inexact = [a, b].some(({ errors }) => errors.some((error) => error !== 0));
+  const inexact = isInexact(a) || isInexact(b);
   const result = blank([...batch, m, n], dtype);
   const [x, y, float] = [a.values, b.values, isFloat(dtype)];
   for (let at = 0; at < result.values.length; at++) {
@@ -88,6 +90,7 @@ export function conv2d(image: Dense, filter: Dense, options = {}): Dense {
   const [[images, channels], [outputs, inputs]] = [image.shape, filter.shape];
   const { extent, taps, plane } = windows(image, filter.shape.slice(2), stride, padding, dilation);
   const result = blank([images, outputs, ...extent], image.dtype);
+  const inexact = isInexact(image);
   const terms = sizeOf(filter.shape.slice(1));
   const [sums, carried] = [new Float64Array(taps.length), new Float64Array(taps.length)];
   for (let map = 0; map < images * outputs; map++) {
@@ -102,8 +105,7 @@ export function conv2d(image: Dense, filter: Dense, options = {}): Dense {
         for (let tap = 0; tap < window.length; tap++) {
           const weight = filter.values[next++];
           const term = weight * (window[tap] < 0 ? 0 : image.values[channel * plane + window[tap]]);
-          if (window[tap] >= 0)
-            error += ifFinite(weight, Math.abs(weight) * image.errors[channel * plane + window[tap]]);
+          if (inexact && window[tap] >= 0) error += Math.abs(weight) * image.errors[channel * plane + window[tap]];
           sum += term;
           magnitude += Math.abs(term);
         }
