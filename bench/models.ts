@@ -73,7 +73,7 @@ async function measure(folder: string, network: string, batch: number) {
   const halfMs = (Number(options.seconds) * 1000) / 2;
   const replies: Reply[][] = [[], []];
   try {
-    for (const side of sides) await side.runFor(halfMs);
+    for (const side of sides) for (let turn = 0; turn < TURNS; turn++) await side.runFor(halfMs / TURNS);
     for (let turn = 0; turn < TURNS; turn++) {
       for (const [index, side] of sides.entries()) replies[index].push(await side.runFor(halfMs / TURNS));
     }
