@@ -44,9 +44,9 @@ export function sample(shape: number[], dtype = 'f32', distribution: Distributio
   const spans = distribution === 'wide' || distribution === 'edges';
   const integer = () => (spans && random() < 0.5 ? (random() * 2 ** 32) | 0 : Math.round(3 * bell(random)));
   const mask = { bool: 1, u8: 255, i32: -1 }[dtype] as number;
+  const draw = isFloat(dtype) ? DISTRIBUTIONS[distribution] : () => integer() & mask;
   const values = new Float64Array(size);
-  for (let at = 0; at < size; at++)
-    values[at] = isFloat(dtype) ? DISTRIBUTIONS[distribution](random, size) : integer() & mask;
+  for (let at = 0; at < size; at++) values[at] = draw(random, size);
   return oracle.tensor(values, shape, dtype);
 }
 

@@ -54,7 +54,8 @@ export class Reference implements Dense {
     const wrong: number[] = [];
     const tiny = smallestNormal(dtype);
     for (let at = 0; at < values.length; at++) {
-      if (gap(actual[at], values[at]) <= errors[at] || !Number.isFinite(errors[at])) continue;
+      if (Math.abs(actual[at] - values[at]) <= errors[at]) continue;
+      if (gap(actual[at], values[at]) === 0 || !Number.isFinite(errors[at])) continue;
       const flushed = actual[at] === 0 && Math.abs(values[at]) - errors[at] < tiny;
       if (!flushed) wrong.push(at);
     }

@@ -23,7 +23,12 @@ function gather(x: Dense, offsets: number[][], fill = 0): Dense {
   return result;
 }
 
-const steps = (count: number, stride: number, first = 0) => Array.from({ length: count }, (_, i) => first + i * stride);
+function steps(count: number, stride: number, first = 0) {
+  const list = new Array<number>(count);
+  for (let at = 0; at < count; at++) list[at] = first + at * stride;
+  return list;
+}
+
 const offsetsOf = ({ shape }: Dense) => stridesOf(shape).map((stride, axis) => steps(shape[axis], stride));
 
 export function reshape(x: Dense, shape: number[]): Dense {
@@ -32,6 +37,7 @@ export function reshape(x: Dense, shape: number[]): Dense {
 }
 
 export function transpose(x: Dense, axes = x.shape.map((_, axis) => axis).reverse()): Dense {
+  if (axes.every((axis, at) => axis === at)) return x;
   const offsets = offsetsOf(x);
   const permuted = axes.map((axis) => offsets[axisOf(axis, offsets.length)]);
   return gather(x, permuted);
