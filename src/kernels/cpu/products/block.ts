@@ -7,7 +7,7 @@
 
 import { roundUp } from '../../../core/shape.ts';
 import type { Memory } from '../../../ir/kernel.ts';
-import type { Value } from '../../../ir/value.ts';
+import type { Value, Variable } from '../../../ir/value.ts';
 import { type Bound, type BufferSlot, fixed, size, type ValueSlot } from '../../launch.ts';
 import { addressesAlong, copyBlock, type Matrix, matrixFrom, plainPanels, scratchMatrix } from './copy.ts';
 import { type Lookahead, multiplyTile, type Panel, prefetchRun } from './microkernel.ts';
@@ -85,6 +85,8 @@ export interface BlockWork {
   /** What else the tile at this strip and column should prefetch as it goes. */
   lookahead?(strip: Value, column: Value): Lookahead;
   beforeTile?(row: Value, column: Value): void;
+  /** Takes each tile's sums in registers, in place of `sums`. */
+  takeTile?(row: Value, column: Value, sums: Value[][], live?: Value): void;
   /** Called when `height` rows from `row` are done. Their sums begin at `start`. */
   afterStrip?(row: Value, height: Value, start: Value): void;
 }
@@ -106,6 +108,18 @@ function lookaheads({ tiling, rowsAhead, lookahead }: BlockWork, row: Value, col
   return [...streams, { memory: a.memory, start: matrixFrom(a, below).start, leap: rowsAhead.mul(UNROLL) }];
 }
 
+function storeSums({ sums, continues, tiling }: BlockWork, corner: Value, tile: Variable[][]): void {
+  const { builder } = corner;
+  const { lanes } = tiling;
+  const places = addressesAlong(corner, sums.pitch, tile.length).flatMap(({ index, offset }, row) =>
+    tile[row].map((sum, vector) => ({ sum, index, offset: offset + vector * lanes })),
+  );
+  builder.branch(continues, () => {
+    for (const { sum, index, offset } of places) sum.set(sum.add(builder.load(sums.memory, index, { lanes, offset })));
+  });
+  for (const { sum, index, offset } of places) builder.store(sums.memory, index, sum, { offset });
+}
+
 function multiplyStrip(work: BlockWork, row: Value, rows: number, a: Matrix, start: Value): void {
   const { tiling, columns, depth, sums } = work;
   const { builder } = depth;
@@ -119,14 +133,8 @@ function multiplyStrip(work: BlockWork, row: Value, rows: number, a: Matrix, sta
         prefetchRun(sums.memory, address, vectors * lanes);
     }
     const tile = multiplyTile({ rows, vectors, lanes }, a, work.panelAt(column, live), depth, options);
-    const forEachSum = (use: (sum: (typeof tile)[0][0], index: Value, offset: number) => void): void =>
-      addressesAlong(start.add(column), sums.pitch, rows).forEach(({ index, offset }, inTile) => {
-        for (const [vector, sum] of tile[inTile].entries()) use(sum, index, offset + vector * lanes);
-      });
-    builder.branch(work.continues, () =>
-      forEachSum((sum, index, offset) => sum.set(sum.add(builder.load(sums.memory, index, { lanes, offset })))),
-    );
-    forEachSum((sum, index, offset) => builder.store(sums.memory, index, sum, { offset }));
+    if (work.takeTile) work.takeTile(row, column, tile, live);
+    else storeSums(work, start.add(column), tile);
   };
   // An edge as wide as a tile is there for its partial last vector.
   const isStrict = tiling.edgeVectors === tiling.vectors;

@@ -19,7 +19,7 @@ export type SourceSpec =
   | {
       readonly kind: 'inPlace';
       readonly operand: OperandSpec;
-      readonly hasPartialVector: boolean;
+
       readonly streamAhead?: ValueSlot;
     }
   | { readonly kind: 'packed'; readonly operand: OperandSpec; readonly panels: Private }
@@ -35,6 +35,10 @@ export interface BlockedSpec {
   };
   readonly guard?: BufferSlot;
   readonly tiling: Tiling;
+  /** Whether the last vector of a row is partial, and is read from B or written to the output as it is. */
+  readonly hasPartialVector: boolean;
+  /** Whether outputs are written from registers, which takes a single chunk. */
+  readonly writesTiles: boolean;
   /** For a B that streams from memory: a chunk takes `streams` rows that lie `chunks` apart, the next the rows below. */
   readonly streaming?: { readonly streams: number; readonly chunks: ValueSlot };
   /** [...batch, blocks down, blocks across] */
@@ -71,6 +75,10 @@ function panelReader({ memory, start, rowStride, panelStride }: Panels): BlockWo
   return (column) => scratchMatrix(memory, start.add(column.mul(panelStride)), rowStride, 1);
 }
 
+function lastCount({ hasPartialVector, tiling }: Bound<BlockedSpec>, live?: Value): Value | undefined {
+  return hasPartialVector ? live?.rem(tiling.lanes) : undefined;
+}
+
 /** Makes the part of B at `corner` ready to read. */
 function prepare(spec: Bound<BlockedSpec>, corner: Value[], depth: Value, columns: Value): BlockWork['panelAt'] {
   const { b, tiling } = spec;
@@ -85,7 +93,7 @@ function prepare(spec: Bound<BlockedSpec>, corner: Value[], depth: Value, column
       ...matrixFrom(source, 0, column),
       rowStride: source.rowStride.mul(spec.streaming?.chunks ?? 1),
       streamAhead: b.streamAhead,
-      lastCount: b.hasPartialVector ? live?.rem(tiling.lanes) : undefined,
+      lastCount: lastCount(spec, live),
     });
   }
   const panels = panelsOf(b.panels.memory, depth.builder.builtin('thread').mul(b.panels.length), depth, tiling);
@@ -141,6 +149,8 @@ export function blockedProduct(builder: Builder, spec: Bound<BlockedSpec>): void
       const isLast = from.add(block.k).ge(whole.k);
       const prefetchOutput = (row: Value, column: Value): void =>
         builder.branch(isLast, () => prefetchTile(spec.epilogue, [...batch, top.add(row), left.add(column)], tiling));
+      const writeTile = (row: Value, column: Value, tile: Value[][], live?: Value): void =>
+        outlet.moved(rowAxis, row).moved(columnAxis, column).writeTile(rowAxis, tile, lastCount(spec, live));
       const writeStrip = (row: Value, height: Value, start: Value): void =>
         builder.branch(isLast, () =>
           outlet
@@ -162,7 +172,8 @@ export function blockedProduct(builder: Builder, spec: Bound<BlockedSpec>): void
         rowsAhead: cold.rowsOfA,
         lookahead: cold.b ? nextChunk(spec, [...batch, from, left], rows) : undefined,
         beforeTile: cold.output ? prefetchOutput : undefined,
-        afterStrip: turned ? undefined : writeStrip,
+        takeTile: spec.writesTiles ? writeTile : undefined,
+        afterStrip: turned || spec.writesTiles ? undefined : writeStrip,
       });
     });
 

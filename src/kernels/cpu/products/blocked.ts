@@ -14,7 +14,7 @@ import type { Launch } from '../../program.ts';
 import type { CpuTarget } from '../../target.ts';
 import { pitchFor, privateScratch, stagingFor } from './block.ts';
 import { type BlockedSpec, blockedProduct, type PrepackSpec, prepack, type SourceSpec } from './blocked-kernel.ts';
-import { epilogueCost, epilogueSpec } from './epilogue.ts';
+import { epilogueCost, epilogueSpec, MAX_INLINE_COST } from './epilogue.ts';
 import { guarded } from './guard.ts';
 import type { Tile } from './microkernel.ts';
 import {
@@ -52,15 +52,20 @@ const COPY_CYCLES = 3;
 const TRANSPOSE_CYCLES = 6;
 /** Of starting a tile and storing its sums, per vector. */
 const TILE_CYCLES = 2.5;
-const BLOCK_CYCLES = 300;
+export const BLOCK_CYCLES = 300;
 /** Of starting on a row of B, before the processor has seen which way it is being read. */
 const ROW_CYCLES = 16;
 /** The most sums in a block. More repay packing better, and make fewer tasks of a wave. */
 const MAX_BLOCK_BYTES = 2 ** 19;
+/** Of the sums that wait between launches. A longer wave leaves threads idle less often. */
+const WAVE_BYTES = 28 * 2 ** 20;
 /** A transposed block is read back at once, so it should still be in the second-level cache. */
 const MAX_TURNED_BYTES = 2 ** 16;
 const MAX_BLOCK_COLUMNS = 4096;
-const MAX_STREAMS = 16;
+/** With many threads scratch runs short, and each divides its part between B and sums like this. */
+const PANELS_SHARE = 0.62;
+/** A chunk this shallow is a set of rows that stream from memory side by side. */
+export const MAX_STREAMS = 16;
 /** A turn of the microkernel prefetches one line, which keeps up with this many rows of A. */
 const MAX_ROWS_AHEAD = 4;
 /** With more rows than this, waiting for B is too small a part of the time to repay prefetching it. */
@@ -161,11 +166,14 @@ export function blockedLaunches(
 
   const cycles = blockCycles(product, blocking, target);
   const allCycles = sizeOf(batch) * cycles(m, n);
-  const mostColumns = Math.min((target.cacheBytes[1] * blocking.cacheShare) / (depth * bytes), MAX_BLOCK_COLUMNS);
+  const share = SCRATCH_BYTES / threadsFor(allCycles, target);
+  const panelBytes = Math.min(target.cacheBytes[1] * blocking.cacheShare, share * PANELS_SHARE);
+  const sumsBytes = Math.min(turns ? MAX_TURNED_BYTES : MAX_BLOCK_BYTES, share * (1 - PANELS_SHARE));
+  const mostColumns = Math.min(panelBytes / (depth * bytes), MAX_BLOCK_COLUMNS);
   const widest = evenPart(n, mostColumns, width);
   const block = chooseBlock({
     copies: sizeOf(batch),
-    rows: { length: m, unit: tile.rows, most: (turns ? MAX_TURNED_BYTES : MAX_BLOCK_BYTES) / (widest * bytes) },
+    rows: { length: m, unit: tile.rows, most: sumsBytes / (widest * bytes) },
     columns: { length: n, unit: width, most: widest },
     threads: threadsFor(allCycles, target),
     mostCycles: MAX_TASK_CYCLES * chunks,
@@ -179,18 +187,19 @@ export function blockedLaunches(
   const pitch = pitchFor(block.columns);
   const keepsBlock = chunks > 1 || turns;
   const sumsLength = (keepsBlock ? block.rows : tile.rows) * pitch;
-  const ownBytes = ((carried ? 0 : sumsLength) + (source === 'packed' ? depth * block.columns : 0)) * bytes;
-  const threads = Math.min(blocks, threadsFor(allCycles, target, ownBytes));
-  const wave = carried ? evenPart(blocks, SCRATCH_BYTES / (sumsLength * bytes), threads) : blocks;
+  const threads = Math.min(blocks, threadsFor(allCycles, target));
+  const wave = carried ? evenPart(blocks, WAVE_BYTES / (sumsLength * bytes), threads) : blocks;
 
   const operand = operandSpec(product.b, dtype);
-  const hasPartialVector = source === 'inPlace' && n % lanes !== 0;
+  const epilogue = epilogueSpec(product.output, target);
+  const isBrief = epilogueCost(product.output.epilogue) <= MAX_INLINE_COST && epilogue.lanes === lanes;
+  const writesTiles = chunks === 1 && isBrief && !turns;
+  const hasPartialVector = (source === 'inPlace' || writesTiles) && n % lanes !== 0;
   const sourceSpec = (): SourceSpec => {
     if (source === 'inPlace')
       return {
         kind: source,
         operand,
-        hasPartialVector,
         streamAhead: blocking.prefetches ? size(rowStride(product.b)) : undefined,
       };
     if (source === 'prepacked') return { kind: source, memory: prepackedForm(product, tile, workspace, target) };
@@ -219,7 +228,9 @@ export function blockedLaunches(
     turned: turns
       ? { ...privateScratch(workspace, type, block.columns * turnedPitch, threads), pitch: size(turnedPitch) }
       : undefined,
-    epilogue: epilogueSpec(product.output, target),
+    epilogue,
+    hasPartialVector,
+    writesTiles,
     cold: coldParts(product, blocking, { ...block, depth, carried }, target),
   };
 

@@ -1,5 +1,5 @@
 /** The ways to run a convolution, ranked by estimates that leave out the thread count. */
-import { ceilDivide } from '../../../core/shape.ts';
+import { ceilDivide, sizeOf } from '../../../core/shape.ts';
 import type { ConvStep } from '../../../graph/step.ts';
 import type { CpuTarget } from '../../target.ts';
 import { directLaunch } from './direct.ts';
@@ -11,8 +11,8 @@ import { tileName, tilesFor, widthOf } from './tiles.ts';
 import { suitsWinograd, type WinogradSchedule, winogradCycles, winogradLaunches } from './winograd.ts';
 import type { Method } from './workspace.ts';
 
-/** As in the blocked product: a strip of filters this long leaves most of the first-level cache to the image. */
-const CHUNK_BYTES = 1536;
+/** Of a chunk of one filter. Taps read a plane several times, so a shorter chunk keeps it in the first-level cache. */
+const CHUNK_BYTES = { oneTap: 1536, severalTaps: 640 };
 const CACHE_SHARE = 0.3;
 const TILE_BIAS = 0.03;
 /** Winograd's weights take up to four times the memory, so it has to save this share of the time. */
@@ -59,8 +59,9 @@ function fastestFirst<Item extends Estimate<unknown>>(estimates: Item[]): Item[]
 
 function directEstimates(step: ConvStep, target: CpuTarget): Estimate<DirectSchedule>[] {
   const arithmetic = arithmeticOf(step.inputs[step.image].dtype, target);
+  const chunkBytes = sizeOf(step.window.size) === 1 ? CHUNK_BYTES.oneTap : CHUNK_BYTES.severalTaps;
   return tilesFor(step.outputShape[1] / step.groups, arithmetic, target).map((tile, rank) => {
-    const schedule = { tile, depth: CHUNK_BYTES / arithmetic.bytes, cacheShare: CACHE_SHARE };
+    const schedule = { tile, depth: chunkBytes / arithmetic.bytes, cacheShare: CACHE_SHARE };
     return { schedule, cycles: planDirect(step, schedule, { ...target, threads: 1 }).cycles * (1 + rank * TILE_BIAS) };
   });
 }
@@ -108,7 +109,7 @@ function winogradMethod(
 
 function directVariations(schedule: DirectSchedule): DirectSchedule[] {
   return [
-    ...[0.05, 0.6].map((cacheShare) => ({ ...schedule, cacheShare })),
+    ...[0.1, 0.6].map((cacheShare) => ({ ...schedule, cacheShare })),
     ...[0.5, 2].map((scale) => ({ ...schedule, depth: schedule.depth * scale })),
   ];
 }

@@ -51,6 +51,8 @@ interface DirectSpec {
   /** Every block multiplies this many columns, so that all have the same edge. */
   readonly columns: ValueSlot;
   readonly epilogue: EpilogueSpec;
+  /** Whether the filters are too large for the core's caches, and so are prefetched. */
+  readonly coldFilters: boolean;
 }
 
 /** The outputs of one block along one axis. */
@@ -156,6 +158,7 @@ function directConvolution(builder: Builder, spec: Bound<DirectSpec>): void {
         staging: spec.staging,
         sums,
         continues: channel.gt(0),
+        rowsAhead: spec.coldFilters ? one : undefined,
         panelAt: (column) => ({ ...scratchMatrix(planes.memory, start.add(column), 0, 1), rowOffsets }),
         afterStrip: (row, height, first) =>
           builder.branch(channel.add(chunk).eq(channels), () =>
@@ -234,6 +237,7 @@ export function directLaunch(
       stripPitch: size(keepsBlock ? pitch : 0),
     },
     columns: size(columns),
+    coldFilters: !stagesFilter && step.inputs[step.filter].length * arithmetic.bytes > target.cacheBytes[1] / 2,
     epilogue: epilogueSpec(destinationOf(step, outputShape, step.epilogue), target),
   };
   const options = { name: 'direct_convolution', dialect: target, groups: [tasks * sizeOf(blocks)], threads };

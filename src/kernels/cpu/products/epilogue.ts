@@ -33,6 +33,9 @@ export function epilogueSpec(output: Destination, target: CpuTarget): EpilogueSp
   return { formula: formulaSpec(epilogue), memory, layout: layoutSpec(output), lanes: lanesFor(epilogue, target) };
 }
 
+/** Written from registers, an epilogue is generated once for each, so a longer one would be slow to compile. */
+export const MAX_INLINE_COST = 12;
+
 /** Roughly how many vector instructions it takes. */
 export function epilogueCost(epilogue: Formula): number {
   return epilogue.reduce((cost, term) => cost + (term.kind === 'apply' ? ELEMENTWISE[term.op].cost : 1), 0);
@@ -83,6 +86,21 @@ export class Outlet {
       encode(result, terms[terms.length - 1].dtype),
       vector,
     );
+  }
+
+  /** Writes a tile from registers. Its columns run along the axis after `rowAxis`, and end after `lastCount` lanes. */
+  writeTile(rowAxis: number, sums: readonly (readonly Value[])[], lastCount?: Value): void {
+    const axis = rowAxis + 1;
+    let first: Outlet = this;
+    for (const row of sums) {
+      const { lanes } = row[0];
+      const known = first.#cursor.hoisted([axis], { axis, lanes });
+      for (const [vector, sum] of row.entries()) {
+        const count = vector === row.length - 1 ? lastCount : undefined;
+        first.moved(axis, vector * lanes).write({ axis, lanes, count }, sum, known);
+      }
+      first = first.moved(rowAxis, 1);
+    }
   }
 
   /** Writes `length` outputs along `axis`. `sumsAt` gives the sums that many elements on. */

@@ -4,14 +4,14 @@ import { BYTES } from '../../../core/dtype.ts';
 import { ceilDivide, roundUp, sizeOf } from '../../../core/shape.ts';
 import type { Candidate, Launch } from '../../program.ts';
 import type { CpuTarget } from '../../target.ts';
-import { type Blocking, blockCycles, blockedLaunches, mustStageA } from './blocked.ts';
+import { BLOCK_CYCLES, type Blocking, blockCycles, blockedLaunches, MAX_STREAMS, mustStageA } from './blocked.ts';
 import { dotCycles, dotRows, dotsLaunch, MAX_DOT_COLUMNS } from './dots.ts';
-import { epilogueCost } from './epilogue.ts';
+import { epilogueCost, MAX_INLINE_COST } from './epilogue.ts';
 import { withFallback } from './guard.ts';
 import type { Tile } from './microkernel.ts';
 import { canPrefetch } from './microkernel.ts';
 import { arithmeticOf, columnStride, isStoredAsSummed, type Product, rowStride, transposed } from './product.ts';
-import { MAX_INLINE_COST, smallCycles, smallLaunch, smallTiles } from './small.ts';
+import { smallCycles, smallLaunch, smallTiles } from './small.ts';
 import { entriesOf, sparseCycles, sparseLaunch, sparseWidths } from './sparse.ts';
 import { splitLaunches } from './split.ts';
 import { SCRATCH_BYTES } from './tasks.ts';
@@ -31,13 +31,17 @@ interface Way extends Candidate {
 /** A strip of A this long leaves most of the first-level cache to B. */
 const CHUNK_BYTES = 1536;
 const CACHE_SHARE = 0.4;
+const NARROW_COLUMNS = 24;
 /** Rows of B that stream from memory side by side: as many as prefetchers follow. */
 const STREAMED_DEPTH = 8;
 const STREAMED_ROW_CYCLES = 8;
+/** Tiles this shallow spend much of their time loading and storing sums. */
+const STREAMED_SLOWDOWN = 1.5;
 /** Up to this many rows, packing B would cost more than multiplying by it. */
-const MAX_STREAMED_ROWS = 6;
-/** A packed copy doubles the memory of a weight, so it has to save this share of the time. */
-const FORM_GAIN = 0.04;
+const MAX_STREAMED_ROWS = 8;
+/** A packed copy doubles the memory of a weight, so it has to save this share of the time: more if it is large. */
+const FORM_GAIN = { small: 0.04, large: 0.15 };
+const LARGE_FORM_BYTES = 2 ** 24;
 /** A later tile of a list has to be estimated this much faster to go first. */
 const TILE_BIAS = 0.03;
 /** Keeps a task of dot products short, and their vectors in the second-level cache. */
@@ -85,13 +89,18 @@ function dotWays(product: Product, target: CpuTarget): Way[] {
 /** Short tiles overlap each other and the wait for memory, so their shape hardly matters. */
 function streamedCycles({ dtype, m, n, k }: Product, target: CpuTarget): number {
   const arithmetic = arithmeticOf(dtype, target);
-  return k * (STREAMED_ROW_CYCLES + ceilDivide(n, arithmetic.lanes) * (m * multiplyCycles(arithmetic, target) + 2));
+  return (
+    BLOCK_CYCLES +
+    k *
+      (STREAMED_ROW_CYCLES +
+        ceilDivide(n, arithmetic.lanes) * (m * multiplyCycles(arithmetic, target) * STREAMED_SLOWDOWN + 2))
+  );
 }
 
 function blockedWay(product: Product, blocking: Blocking, bias: number, target: CpuTarget): Way {
   const { m, n } = product;
   const { tile, depth, cacheShare, source, stagesA, prefetches } = blocking;
-  const streams = source === 'inPlace' && m <= MAX_STREAMED_ROWS;
+  const streams = depth <= MAX_STREAMS;
   // A block's operands are fetched once for it, so the estimate takes a block of the usual size.
   const [rows, columns] = [Math.min(m, 80 * tile.rows), Math.min(n, roundUp(streams ? 4096 : 256, widthOf(tile)))];
   return {
@@ -110,7 +119,9 @@ function blockedWay(product: Product, blocking: Blocking, bias: number, target: 
 }
 
 function usualBlocking(product: Product, tile: Tile, target: CpuTarget): Blocking {
-  const depth = CHUNK_BYTES / arithmeticOf(product.dtype, target).bytes;
+  // Few columns leave room for deep chunks, in which A streams better.
+  const isNarrow = product.n <= NARROW_COLUMNS && !mustStageA(product, tile);
+  const depth = ((isNarrow ? 4 : 1) * CHUNK_BYTES) / arithmeticOf(product.dtype, target).bytes;
   return {
     tile,
     depth,
@@ -134,9 +145,9 @@ function blockedWays(product: Product, target: CpuTarget, varied: boolean): Way[
     const usual = usualBlocking(product, tile, target);
     const bias = 1 + rank * TILE_BIAS;
     const bases: [Blocking, number][] = [[usual, bias]];
+    const gain = k * n * arithmetic.bytes < LARGE_FORM_BYTES ? FORM_GAIN.small : FORM_GAIN.large;
     const isShared = b.strides.slice(0, -2).every((stride) => stride === 0);
-    if (b.reused && isShared && n >= widthOf(tile) / 2)
-      bases.push([{ ...usual, source: 'prepacked' }, bias + FORM_GAIN]);
+    if (b.reused && isShared && n >= widthOf(tile) / 2) bases.push([{ ...usual, source: 'prepacked' }, bias + gain]);
     if (columnStride(b) === 1) {
       const isCached = k * Math.abs(rowStride(b)) * BYTES[dtype] <= target.cacheBytes[0];
       if (m <= MAX_STREAMED_ROWS && !isCached)

@@ -25,8 +25,6 @@ import {
 import { evenPart, forEachItem, type Items, MAX_TASK_CYCLES, shareItems, threadsFor } from './tasks.ts';
 import { MAX_STRIDED_ROWS, multiplyCycles, stepCycles, type Tiling, tilesFor, tilingOf, widthOf } from './tiles.ts';
 
-/** The epilogue is generated once per register of the tile, so a long one would be slow to compile. */
-export const MAX_INLINE_COST = 12;
 const TILE_CYCLES = 20;
 const UNROLL = 4;
 
@@ -59,13 +57,7 @@ function smallProduct(builder: Builder, spec: Bound<SmallSpec>): void {
     const multiply = (row: Value, rows: number, column: Value, vectors: number): void => {
       const unroll = rows === tiling.rows && vectors === tiling.vectors ? spec.unroll : 1;
       const sums = multiplyTile({ rows, vectors, lanes }, matrixFrom(a, row), matrixFrom(b, 0, column), k, { unroll });
-      let first = outlet.moved(rowAxis, row).moved(columnAxis, column);
-      for (const line of sums) {
-        for (const [vector, sum] of line.entries()) {
-          first.moved(columnAxis, vector * lanes).write({ axis: columnAxis, lanes }, sum);
-        }
-        first = first.moved(rowAxis, 1);
-      }
+      outlet.moved(rowAxis, row).moved(columnAxis, column).writeTile(rowAxis, sums);
     };
     const strip = (row: Value, rows: number): void => {
       builder.loop(0, whole, width, (column) => multiply(row, rows, column.min(n.sub(width)), tiling.vectors));

@@ -166,8 +166,11 @@ function blockCycles({ m, n, k }: Product, entries: number, vectors: number, row
 
 /** Of one matrix of the batch. */
 export function sparseCycles(product: Product, entries: number, vectors: number, target: CpuTarget): number {
-  const { lanes } = arithmeticOf(product.dtype, target);
-  return ceilDivide(product.n, vectors * lanes) * blockCycles(product, entries, vectors, product.m);
+  const { lanes, bytes } = arithmeticOf(product.dtype, target);
+  const isCached = product.n === 1 || product.k * vectors * lanes * bytes <= target.cacheBytes[1] / 2;
+  return (
+    (isCached ? 1 : 1.5) * ceilDivide(product.n, vectors * lanes) * blockCycles(product, entries, vectors, product.m)
+  );
 }
 
 /** It raises `flag` if B is not finite. */

@@ -13,7 +13,7 @@ const MIN_TASK_CYCLES = 2e4;
 const CYCLES_PER_THREAD = 4e4;
 /** How long the last thread is expected to run alone, as a share of one task. */
 const STRAGGLING = 0.25;
-/** The most scratch of one kind: all threads' own, or the sums that wait between launches. */
+/** The most scratch that all threads have for their own use. */
 export const SCRATCH_BYTES = 20 * 2 ** 20;
 
 export function threadsFor(cycles: number, target: CpuTarget, bytesPerThread = 0): number {

@@ -60,7 +60,8 @@ export function tilesFor(rows: number, arithmetic: Arithmetic, target: CpuTarget
     if (!tiles.some((tile) => tile.rows === height && tile.vectors === vectors))
       tiles.push({ rows: height, vectors, lanes });
   };
-  const widths = target.vectorRegisters >= 24 ? [4, 3, 2] : [2, 3];
+  // Squarer tiles load less for each multiply-add.
+  const widths = target.vectorRegisters >= 24 ? [4, 3, 2] : fits(4, 3) ? [3, 2] : [2, 3];
   for (let vectors of widths) {
     let height = MAX_ROWS;
     while (!fits(height, vectors) || (height > MAX_STRIDED_ROWS && height % 4 !== 0)) height--;
