@@ -77,6 +77,12 @@ export class CpuDevice implements Device<HostBuffer, HostRoutine> {
     return this.#copy(target, buffer, target.byteLength);
   }
 
+  /** Copies all of `source` on every thread, and holds the event loop until that is done. */
+  copyHost(target: HostBuffer, source: HostBuffer): void {
+    const routine = this.#beginCopy(target, source, source.byteLength);
+    if (routine) this.#runner.launchBlocking(routine, [target, source]);
+  }
+
   launch(
     routine: HostRoutine,
     buffers: readonly HostBuffer[],
@@ -95,16 +101,21 @@ export class CpuDevice implements Device<HostBuffer, HostRoutine> {
   }
 
   #copy(target: HostBuffer, source: HostBuffer, byteLength: number): Awaitable<void> {
+    const routine = this.#beginCopy(target, source, byteLength);
+    if (!routine) return;
+    const [tasks] = routine.launches[0].groups;
+    routine.expectedMs = tasks * this.#copyMsPerTask;
+    return this.launch(routine, [target, source], [], (ms) => {
+      this.#copyMsPerTask = ms / tasks;
+    });
+  }
+
+  /** Copies what is too little to share among threads, and returns the routine for the rest, if there is any. */
+  #beginCopy(target: HostBuffer, source: HostBuffer, byteLength: number): HostRoutine | undefined {
     const tasks = byteLength < 4 * COPY_TASK_BYTES ? 0 : Math.floor(byteLength / COPY_TASK_BYTES);
     const rest = tasks * COPY_TASK_BYTES;
     bytesOf(target, rest, byteLength).set(bytesOf(source, rest, byteLength));
-    if (tasks === 0) return;
-    return andThen(this.compileProgram(copyProgram(tasks, this.target)), (routine) => {
-      routine.expectedMs = tasks * this.#copyMsPerTask;
-      return this.launch(routine, [target, source], [], (ms) => {
-        this.#copyMsPerTask = ms / tasks;
-      });
-    });
+    return tasks === 0 ? undefined : (this.compileProgram(copyProgram(tasks, this.target)) as HostRoutine);
   }
 }
 

@@ -81,7 +81,7 @@ export class ThreadPool implements Executor<HostBuffer> {
     const lead = this.#lead ?? this.#prepare();
     const control = this.#control;
     while (this.#workers.length + 1 < routine.threads) this.#startWorker();
-    if (lead(control, this.#pooled.address, Math.round(holdMs * TICKS_PER_MS)) === 1) return;
+    if (lead(control, this.#pooled.address, Math.min(Math.round(holdMs * TICKS_PER_MS), NO_TIME_LIMIT)) === 1) return;
     return new Promise((resolve, reject) => {
       try {
         lead.async(control, 0, NO_TIME_LIMIT, () => resolve());

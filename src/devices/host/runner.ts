@@ -69,6 +69,17 @@ export class Runner<Buffer extends DeviceBuffer, Code extends HostCode = HostCod
     return running;
   }
 
+  /** Holds the caller for as long as it takes. Only for executors that never need the event loop to finish a job. */
+  launchBlocking(routine: HostRoutine<Code>, buffers: readonly Buffer[]): void {
+    if (this.#closed) throw new DeviceLostError('launch: the device is closed');
+    if (this.#tail) {
+      this.#runInline(routine, buffers, []);
+    } else {
+      this.#write(this.#executor.poolTable(routine.template.length), routine, buffers, []);
+      this.#executor.runPooled(routine, Number.POSITIVE_INFINITY);
+    }
+  }
+
   /** Waits for the jobs launched so far. Their failures are reported by their own launches. */
   finish(): Awaitable<void> {
     return this.#tail;

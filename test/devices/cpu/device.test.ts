@@ -109,7 +109,9 @@ describe.runIf(canRun(32))('the cpu device', () => {
     const device = open();
     const source = new Uint8Array(length + 1).map((_, at) => at % 251).subarray(1);
     const [buffer, target] = [device.allocate(length + 100), new Uint8Array(length + 4)];
-    await device.write(buffer, source);
+    const staged = device.allocate(length);
+    device.copyHost(staged, source);
+    await device.write(buffer, staged);
     await device.read(buffer, target.subarray(3, 3 + length));
     expect(Buffer.compare(target, Buffer.concat([new Uint8Array(3), source, new Uint8Array(1)]))).toBe(0);
     await device.close();
