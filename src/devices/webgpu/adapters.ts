@@ -11,6 +11,8 @@ import { Routines } from './routines.ts';
 
 /** Indices are signed 32-bit integers, and count bytes in a `u8` buffer. This leaves them room to overshoot. */
 const MAX_BUFFER_BYTES = 2 ** 31 - 2 ** 24;
+/** What some drivers give for no limit. Then only a failed allocation shows that memory is full. */
+const NO_BUFFER_LIMIT = 2 ** 40;
 
 /**
  * WebGPU does not say how large a GPU is. These only steer which schedule is tried first, and are never shown. Too many
@@ -65,7 +67,7 @@ function describe(id: string, facts: AdapterFacts, target: GpuTarget, { deviatio
     software,
     sharesHostMemory: false,
     // WebGPU does not report memory. The largest buffer that it allows is the nearest figure.
-    memoryBytes: limits.maxBufferSize,
+    memoryBytes: limits.maxBufferSize < NO_BUFFER_LIMIT ? limits.maxBufferSize : Number.POSITIVE_INFINITY,
     maxBufferBytes: Math.min(limits.maxBufferSize, MAX_BUFFER_BYTES),
     hardware: {
       computeUnits: null,

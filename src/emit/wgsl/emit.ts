@@ -1,11 +1,11 @@
 /**
  * Turns a kernel into a WGSL module whose entry point is `main`. Binding 0 is a uniform buffer with one 32-bit word for
- * each argument. Each window of each buffer follows, in order.
+ * each argument, and then a zero. Each window of each buffer follows, in order.
  */
 import { type Builtin, blocksOf, type Instruction, type Kernel, type Memory } from '../../ir/kernel.ts';
 import { type Language, SourceWriter } from '../source/writer.ts';
 import { FRAGMENT_DIRECTIVES, fragmentStatement } from './fragments.ts';
-import { HELPERS, literal, operation, typeName } from './operations.ts';
+import { helpers, literal, operation, typeName } from './operations.ts';
 import { type MemoryAccess, Storage, type StorageOptions } from './storage.ts';
 
 export interface WgslOptions extends StorageOptions {
@@ -20,6 +20,10 @@ const BUILTINS: Readonly<Record<Builtin, string>> = {
   groupZ: 'group.z',
 };
 const PARAMETERS = '@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) group: vec3<u32>';
+
+function argumentWord(slot: number): string {
+  return `arguments[${slot >> 2}][${slot & 3}]`;
+}
 
 function flatten(block: readonly Instruction[]): Instruction[] {
   return block.flatMap((instruction) => [instruction, ...blocksOf(instruction).flatMap(flatten)]);
@@ -46,7 +50,7 @@ export function emitWgsl(kernel: Kernel, options: WgslOptions): string {
     literal,
     operation,
     declaration: (name, _, mutable) => `${mutable ? 'var' : 'let'} ${name}`,
-    argument: (slot, type) => `bitcast<${typeName(type)}>(arguments[${slot >> 2}][${slot & 3}])`,
+    argument: (slot, type) => `bitcast<${typeName(type)}>(${argumentWord(slot)})`,
     builtin: (name) => `i32(${BUILTINS[name]})`,
     load: (writer, load) => storageOf(load.memory).load(writer, load),
     store: (writer, store) => storageOf(store.memory).store(writer, store),
@@ -71,7 +75,7 @@ export function emitWgsl(kernel: Kernel, options: WgslOptions): string {
     ...(usesSubgroups ? ['diagnostic(off, subgroup_uniformity);'] : []),
     ...bindings.map((declaration, binding) => `@group(0) @binding(${binding}) ${declaration}`),
     ...storages.shared.flatMap((storage) => storage.declarations()),
-    ...HELPERS,
+    ...helpers(argumentWord(kernel.arguments.length)),
     `@compute @workgroup_size(${kernel.workgroupSize})`,
     `fn main(${PARAMETERS}) {`,
     writer.text(),

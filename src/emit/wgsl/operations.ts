@@ -7,7 +7,9 @@ import { type Scalar, type ScalarOpcode, withOperator } from '../source/writer.t
 
 const SMALLEST_NORMAL = 2 ** -126;
 
-export const HELPERS = [
+/** `zero` is an expression for a word that is zero, which the compiler cannot know. */
+export const helpers = (zero: string): string[] => [
+  `fn opaque(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) ^ ${zero}); }`,
   'fn is_nan(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u; }',
   'fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }',
 ];
@@ -43,6 +45,12 @@ function extremeOrNaN(name: string, operands: readonly Scalar[]): string {
   return operands.filter(mayBeNaN).reduce((inner, { text }) => `select(${inner}, ${text}, is_nan(${text}))`, plain);
 }
 
+/** Compilers rewrite x − x, x / x and x × 0 as constants, which is wrong of NaN and infinity. */
+function invitesFolding(op: ScalarOpcode, [a, b]: readonly Scalar[]): boolean {
+  if (a.type !== 'f32') return false;
+  return op === 'mul' ? a.constant === 0 || b.constant === 0 : (op === 'sub' || op === 'div') && a.text === b.text;
+}
+
 export function operation(
   op: ScalarOpcode,
   operands: readonly Scalar[],
@@ -51,6 +59,10 @@ export function operation(
 ): string {
   const [a, b, c] = operands.map(({ text }) => text);
   const { type } = operands[0];
+  if (invitesFolding(op, operands)) {
+    const hidden = operands[0].constant === 0 ? 0 : 1;
+    return withOperator(op, operands.with(hidden, { type, text: `opaque(${operands[hidden].text})` })) as string;
+  }
   switch (op) {
     case 'abs':
     case 'sqrt':

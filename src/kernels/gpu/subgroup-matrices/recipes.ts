@@ -15,13 +15,13 @@ import { type MatrixProductSpec, matrixProductKernel, RESULT_LANES } from './ker
 
 type Schedule = Record<'down' | 'across' | 'rows' | 'columns' | 'steps' | 'stages', number>;
 
-/** [subgroups down, subgroups across, a subgroup's rows and columns of fragments, fragments deep], largest first. */
+/** [subgroups down, subgroups across, a subgroup's rows and columns of fragments, fragments deep], fastest on large products first. */
 const TILES: readonly (readonly number[])[] = [
+  [2, 4, 4, 2, 4],
+  [2, 4, 4, 4, 2],
+  [4, 2, 4, 4, 2],
   [2, 2, 4, 4, 2],
   [2, 4, 4, 2, 2],
-  [2, 4, 4, 2, 4],
-  [4, 2, 4, 4, 2],
-  [2, 4, 4, 4, 2],
   [2, 2, 4, 2, 2],
   [2, 2, 2, 4, 4],
   [2, 2, 2, 2, 4],
@@ -90,7 +90,7 @@ export function subgroupMatrixRecipes(step: Step, target: GpuTarget, shape: Frag
     const options = [2, 1].map((stages) => ({ down, across, rows, columns, steps, stages }));
     return options.find((schedule) => fits(step, schedule, target, shape)) ?? [];
   });
-  // The largest tile that still gives every compute unit some work goes first.
+  // The fastest tile that still gives every compute unit some work goes first.
   const busyUnits = (schedule: Schedule): number => Math.min(groupsOf(step, schedule, shape), target.computeUnits);
   return schedules
     .toSorted((x, y) => busyUnits(y) - busyUnits(x))

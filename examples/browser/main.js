@@ -1,0 +1,82 @@
+// Run with: npm run build && npx vite examples/browser
+import { configure, DeviceUnavailableError, plan, tensor } from 'ridgepoint';
+import { createChart, formatMs } from './chart.js';
+
+const SIZES = [8, 16, 32, 64, 128, 256, 512, 1024, 2048];
+/** A device is not given a larger size once one product takes this long. */
+const SLOWEST_MS = 80;
+const SAMPLING_MS = 60;
+
+const status = document.querySelector('#status');
+
+function append(parent, tag, text = '') {
+  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text }));
+}
+
+async function findDevices() {
+  const found = [];
+  for (const id of ['wasm', 'webgpu:0']) {
+    try {
+      await tensor([1]).to(id).add(1).data();
+      found.push(id);
+      append(document.querySelector('#devices'), 'li', `${id}: ready`);
+    } catch (error) {
+      if (!(error instanceof DeviceUnavailableError)) throw error;
+      append(document.querySelector('#devices'), 'li', error.message);
+    }
+  }
+  return found;
+}
+
+/** The mean time from arrays to an array, after a first call that compiles. */
+async function measure(device, values, size) {
+  const once = async () => {
+    const start = performance.now();
+    const [a, b] = [0, 1].map(() => tensor(values, [size, size]).to(device));
+    await a.matmul(b).data();
+    return performance.now() - start;
+  };
+  await once();
+  // A page's clock is coarse, so short calls are only timed well in the mean.
+  let [calls, totalMs] = [0, 0];
+  for (; totalMs < SAMPLING_MS; calls++) totalMs += await once();
+  return totalMs / calls;
+}
+
+async function main() {
+  const devices = await findDevices();
+  configure({ devices });
+  const draw = createChart(document.querySelector('#chart'), devices);
+  const rows = [];
+  for (const size of SIZES) {
+    const isWorthTiming = (_, at) => rows.length === 0 || (rows.at(-1).times[at] ?? Infinity) < SLOWEST_MS;
+    if (!devices.some(isWorthTiming)) break;
+    status.textContent = `Measuring ${size} × ${size}…`;
+    const values = Float32Array.from({ length: size * size }, Math.random);
+    const times = [];
+    for (const [at, device] of devices.entries())
+      times.push(isWorthTiming(device, at) ? await measure(device, values, size) : null);
+    const { steps } = await plan(tensor(values, [size, size]).matmul(tensor(values, [size, size])));
+    const [choice] = steps;
+    rows.push({ size, times, choice });
+    const row = append(document.querySelector('#steps tbody'), 'tr');
+    for (const text of [size, choice.device, formatMs(choice.predictedMs), choice.reason]) append(row, 'td', text);
+    draw(rows, flipsIn(rows));
+  }
+  const flips = flipsIn(rows).map(
+    ({ below, above }) => `to ${above.choice.device} between ${below.size} and ${above.size}`,
+  );
+  status.textContent =
+    flips.length > 0
+      ? `Done. The choice flips ${flips.join(', and ')}.`
+      : `Done. Every size goes to ${rows[0].choice.device}.`;
+}
+
+function flipsIn(rows) {
+  const pairs = rows.slice(1).map((above, at) => ({ below: rows[at], above }));
+  return pairs.filter(({ below, above }) => below.choice.device !== above.choice.device);
+}
+
+main().catch((error) => {
+  status.textContent = `Failed: ${error.message}`;
+});
