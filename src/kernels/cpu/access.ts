@@ -65,13 +65,11 @@ export function loadAlong(memory: Memory, start: Address, stride: Value, span: S
   }
   const step = stride.constant ?? 0;
   if (!count && step > 1 && step <= MAX_SHUFFLED_STRIDE && step < lanes) {
-    // The last vector starts early, so that it ends on the last element wanted.
-    const starts = range(step).map((vector) => Math.min(vector * lanes, (lanes - 1) * (step - 1)));
-    const vectors = starts.map((skip) => builder.load(memory, index, { lanes, offset: offset + skip }));
-    const picks = range(lanes).map((lane) => {
-      const vector = Math.floor((lane * step) / lanes);
-      return vector * lanes + lane * step - starts[vector];
-    });
+    // Each vector starts on the last element of the one before, so that the final one ends on the last element wanted.
+    const vectors = range(step).map((vector) =>
+      builder.load(memory, index, { lanes, offset: offset + vector * (lanes - 1) }),
+    );
+    const picks = range(lanes).map((lane) => lane * step + Math.min(step - 1, Math.floor((lane * step) / (lanes - 1))));
     return permute(vectors, picks);
   }
   const addresses = laneAddresses(start, stride, { lanes, count });

@@ -11,7 +11,7 @@ export const BYTES_PER_CYCLE = 12;
 /** Instructions that load or store one vector at this stride. */
 export function accessCost(stride: number, lanes: number): number {
   if (Math.abs(stride) <= 1) return 1;
-  return stride > 0 && stride <= MAX_SHUFFLED_STRIDE ? 3 * stride : 3 * lanes;
+  return stride > 0 && stride <= MAX_SHUFFLED_STRIDE ? 2 * stride : 3 * lanes;
 }
 
 /** Instructions per vector of a term, leaving out its arguments. */

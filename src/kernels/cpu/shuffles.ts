@@ -3,6 +3,8 @@ import type { Value } from '../../ir/value.ts';
 
 /** x86 shuffles are cheapest when they stay within 16-byte blocks, or move whole ones. */
 const BLOCK_BYTES = 16;
+/** AVX2 cannot shuffle two registers freely, so lanes that do not collide are blended first and moved once. */
+const BLENDING_LANES = 8;
 
 export function range(length: number): number[] {
   return Array.from({ length }, (_, position) => position);
@@ -13,6 +15,22 @@ export function permute(sources: readonly Value[], picks: readonly number[]): Va
   const { lanes } = sources[0];
   const sourceOf = (pick: number): number => Math.floor(pick / lanes);
   const [first, ...others] = new Set(picks.map(sourceOf));
+  const taken = new Map(picks.map((pick) => [pick % lanes, pick]));
+  if (
+    others.length > 1 &&
+    lanes === BLENDING_LANES &&
+    taken.size === lanes &&
+    picks.some((pick, lane) => pick % lanes !== lane)
+  ) {
+    const blended = permute(
+      sources,
+      range(lanes).map((lane) => taken.get(lane) as number),
+    );
+    return blended.shuffle(
+      blended,
+      picks.map((pick) => pick % lanes),
+    );
+  }
   let result = sources[first];
   let held = picks.map((pick, lane) => (sourceOf(pick) === first ? pick % lanes : lane));
   for (const source of others) {

@@ -45,8 +45,9 @@ const GROUPS_PER_WINNER = 2;
 /** Smaller groups would exclude too little to repay a second selection. */
 const MIN_GROUP = 4;
 
-function chunkLimit(k: number): number {
-  return MAX_HEAP_STEPS / (2 + Math.log2(k));
+/** Behind a floor, only contrived data sends most elements to the heap, so chunks may be longer. */
+function chunkLimit(k: number, hasFloor: boolean): number {
+  return ((hasFloor ? 2 : 1) * MAX_HEAP_STEPS) / (2 + Math.log2(k));
 }
 
 /** Of n elements in random order, about k ln(n / k) displace another from a heap of k. */
@@ -57,12 +58,12 @@ function displacementCycles(k: number, length: number): number {
 /** The floors that apply, the best first. */
 function floorsOf({ length, k }: Selection): TopKSchedule['floor'][] {
   if (length < Math.max(TILE_GRANULE, MIN_GROUP * GROUPS_PER_WINNER * k)) return ['none'];
-  const isCut = length > chunkLimit(k);
-  if (k > MAX_CHUNK_FLOOR_K) return ['row', 'none'];
-  const chunk = Math.min(length, chunkLimit(k));
+  const isCut = length > chunkLimit(k, true);
+  if (k > MAX_CHUNK_FLOOR_K) return ['row'];
+  const chunk = Math.min(length, chunkLimit(k, true));
   const repays = displacementCycles(k, chunk) > chunk * SCAN_CYCLES;
   if (!repays) return ['none', 'chunk'];
-  return isCut && k >= MIN_ROW_FLOOR_K ? ['row', 'chunk', 'none'] : ['chunk', 'none'];
+  return isCut && k >= MIN_ROW_FLOOR_K ? ['row', 'chunk'] : ['chunk', 'none'];
 }
 
 function chunkFloorOf(writer: ProgramWriter, { k, dtype }: Selection, lanes: number, threads: number): ChunkFloorSpec {
@@ -132,7 +133,7 @@ function writeSelection(writer: ProgramWriter, selection: Selection, schedule: T
   const rowFloor = schedule.floor === 'row' ? writeRowFloor(writer, selection) : undefined;
   const lanes = target.vectorBytes / BYTES[REGISTER_TYPE[dtype]];
   const shape = [rows, length];
-  const [, chunk] = growTile(shape, [1], chunkLimit(k) * Math.max(1, schedule.task), [1, TILE_GRANULE]);
+  const [, chunk] = growTile(shape, [1], chunkLimit(k, schedule.floor !== 'none'), [1, TILE_GRANULE]);
   const kept = Math.min(k, chunk);
   const heapCycles = displacementCycles(kept, Math.E * chunk);
   const tile = growTile(shape, [0], pointsPerTask(SCAN_CYCLES + heapCycles / chunk, schedule), [1, chunk]);
