@@ -91,6 +91,13 @@ export class Cursor {
     storeAlong(memory, this.address(layout), layout.strides[vector.axis], value, vector, streaming);
   }
 
+  /** Stores whole vectors one after another from here, whatever axes they cross. */
+  writeRun({ memory, layout }: Required<Track>, vectors: readonly Value[]): void {
+    const { index, offset } = this.address(layout);
+    for (const [at, value] of vectors.entries())
+      index.builder.store(memory, index, value, { offset: offset + at * value.lanes });
+  }
+
   /** Asks for the cache lines of the next `length` elements of each track that is contiguous along `axis`. */
   prefetch(tracks: readonly Partial<Track>[], axis: number, length: number): void {
     for (const { memory, layout } of tracks) {

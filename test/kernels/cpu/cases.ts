@@ -63,6 +63,17 @@ function concat(random: Random): Case {
   };
 }
 
+function stack(random: Random): Case {
+  const shape = shapeOf(random, 1 + random.below(2), 30_000);
+  const [count, dtype] = [random.of([2, 3, 4, 5]), random.of(DTYPES)];
+  const parts = Array.from({ length: count }, (_, input) => operand(random, shape, dtype, input));
+  const strides = contiguous(shape).strides.map((stride) => stride * count);
+  const pieces = parts.map(({ term }, offset) => ({ shape, formula: [term], target: { strides, offset } }));
+  const expected = parts[0].points.flatMap((_, at) => parts.map(({ points }) => points[at]));
+  const step = { kind: 'map' as const, ...base(parts, { dtype, length: expected.length }), pieces };
+  return { step, inputs: parts.map(({ data }) => data), expected };
+}
+
 function reduce(random: Random): Case {
   const shape = [...(random.below(4) ? [] : [1]), ...shapeOf(random, 2 + random.below(2), 300_000)];
   const cut = 1 + random.below(shape.length - 1);
@@ -212,4 +223,4 @@ function topK(random: Random): Case {
   return { step: { kind: 'topK', ...common, rows, length, k, largest: isLargest }, inputs: [data], expected };
 }
 
-export const CASES = { map, concat, reduce, softmax, pool, take, topK };
+export const CASES = { map, concat, stack, reduce, softmax, pool, take, topK };

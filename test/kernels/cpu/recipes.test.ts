@@ -12,7 +12,12 @@ import { base, mapStep, mismatch, run, seeded } from './steps.ts';
 
 const SEEDS = 20;
 const hasNativeCode = process.arch === 'x64' && process.platform !== 'win32';
-const devices: Device[] = [...(await openWasm({})), ...(hasNativeCode ? (await openCpu({})).map(guarded) : [])];
+/** With tiny caches, small cases take the paths of large ones: staged tiles, streaming stores, staged rows. */
+const withTinyCaches = (cpu: Device & { target: CpuTarget }): Device => ({
+  ...guarded(cpu),
+  candidates: (step) => cpuRecipes(step, { ...cpu.target, cacheBytes: [512, 2048, 16_384] }),
+});
+const devices = [...(await openWasm({})), ...(hasNativeCode ? (await openCpu({})).map(withTinyCaches) : [])];
 afterAll(() => Promise.all(devices.map((device) => device.close())));
 
 const load = (strides: number[]) => ({ kind: 'load', dtype: 'f32', input: 0, strides, offset: 0 }) as const;

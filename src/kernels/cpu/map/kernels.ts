@@ -170,11 +170,10 @@ export function mapNarrow(builder: Builder, spec: Bound<NarrowSpec>): void {
         const vectors = patterns.get(position) ?? loadLeaf(top, position);
         for (const [vector, value] of vectors.entries()) known[vector].set(position, value);
       }
-      const { index, offset } = top.address(output.layout);
-      for (const vector of range(columns)) {
-        const result = encode(top.result(down, undefined, known[vector]), dtype);
-        builder.store(output.memory, index, result, { offset: offset + vector * lanes });
-      }
+      top.writeRun(
+        output,
+        known.map((terms) => encode(top.result(down, undefined, terms), dtype)),
+      );
     });
   });
 }

@@ -23,6 +23,7 @@ import {
   TILE_GRANULE,
 } from '../tasks.ts';
 import { type MapSpec, mapNarrow, mapRows, mapSquares, mapStaged, type RowsSpec } from './kernels.ts';
+import { isStacked, stackedLaunch } from './stacked.ts';
 
 type MapSchedule = Sharing & {
   readonly unroll: number;
@@ -42,6 +43,8 @@ const MIN_STAGED_SIDE = 32;
 const STAGE_SKEW = 16;
 /** The lanes of the widest register. */
 const ALIGNED_ELEMENTS = 16;
+/** A larger last cache is spread over a whole server, and one process does not get all of it. */
+const MAX_CACHE_SHARE = 2 ** 27;
 
 export const DEFAULT_MAP_SCHEDULE: MapSchedule = { ...DEFAULT_SHARING, unroll: 4, streaming: false, stage: 256 };
 
@@ -159,7 +162,9 @@ export function mapRecipes(step: MapStep, target: CpuTarget): Iterable<Recipe> {
   const [, nearCache, lastCache] = target.cacheBytes;
   const mayStream = written > nearCache && pieces.every(isAligned);
   // An output that would push itself out of the last cache may as well skip it, and save reading each line first.
-  const streaming = mayStream && read.reduce((sum, bytes) => sum + Math.min(bytes, written), written) > 0.9 * lastCache;
+  const streaming =
+    mayStream &&
+    read.reduce((sum, bytes) => sum + Math.min(bytes, written), written) > 0.9 * Math.min(lastCache, MAX_CACHE_SHARE);
   const isTransposed = pieces.some((piece) => partnerAxis(piece) !== undefined);
   const choices = {
     streaming: mayStream ? [true, false] : [],
@@ -168,7 +173,8 @@ export function mapRecipes(step: MapStep, target: CpuTarget): Iterable<Recipe> {
     ...sharingChoices(output.length, target),
   };
   const write = (writer: ProgramWriter, schedule: MapSchedule): void => {
-    for (const piece of pieces) writeMap(writer, piece, 0, schedule);
+    if (isStacked(step)) writer.launches.push(stackedLaunch(step, schedule, target));
+    else for (const piece of pieces) writeMap(writer, piece, 0, schedule);
   };
   const name = isTransposed ? 'map.transposed' : 'map';
   return recipesOf<MapSchedule>(step, target, [

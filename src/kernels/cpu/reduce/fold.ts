@@ -6,7 +6,7 @@
  */
 import type { ReduceOp } from '../../../graph/step.ts';
 import type { Value } from '../../../ir/value.ts';
-import { combine, type Partial, tracksPosition } from '../../reducer.ts';
+import { combine, identityOf, type Partial, tracksPosition } from '../../reducer.ts';
 import { laneNumbers } from '../access.ts';
 import { exchange } from '../shuffles.ts';
 import type { Interval } from '../tasks.ts';
@@ -43,12 +43,17 @@ export function mergeAll(reducer: Reducer, partials: readonly Partial[]): Partia
 
 /** Leaves the reduction of all lanes in every lane. */
 export function mergeLanes(op: ReduceOp, partial: Partial): Partial {
-  let result = partial;
-  for (let distance = partial[0].lanes / 2; distance >= 1; distance /= 2) {
-    const swapped = result.map((part) => exchange(part, distance));
-    result = combine(op, result, swapped);
+  const [values, positions] = partial;
+  if (tracksPosition(op)) {
+    // Finding the best value first, and then its lowest position, takes fewer steps than comparing pairs.
+    const [best] = mergeLanes(op === 'argmax' ? 'max' : 'min', [values]);
+    const isBest = values.type === 'i32' ? values.eq(best) : values.eq(best).or(values.isNaN());
+    return [best, ...mergeLanes('min', [isBest.select(positions, identityOf(op, 'i32')[1])])];
   }
-  return result;
+  let result = values;
+  for (let distance = values.lanes / 2; distance >= 1; distance /= 2)
+    [result] = combine(op, [result], [exchange(result, distance)]);
+  return [result];
 }
 
 export interface FoldPlan {

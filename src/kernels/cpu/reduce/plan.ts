@@ -53,6 +53,8 @@ export type ReduceSchedule = Sharing & {
 
 /** Rows up to this length are held in registers. */
 export const MAX_SHORT_ROW = 16;
+/** Shorter rows are not worth narrower vectors. */
+const MIN_SQUARED_ROW = 8;
 /** Under this many points, a step specialised on its row length, or given scratch, would not repay it. */
 const MIN_SPECIALISED_POINTS = 512;
 /** Instructions that start a row and merge its lanes, per reduce term. */
@@ -91,7 +93,12 @@ export function orientations(
   const reductions = reduceTermsOf(formula).length;
   const { strides } = contiguous(shape);
   const orient = (direction: Direction, axis: number): Orientation => {
-    const lanes = lanesWithin(shape[axis], lanesFor(formula, target));
+    // Short rows are loaded as squares, which must fit in them.
+    const isSquared =
+      direction === 'short' &&
+      length >= MIN_SQUARED_ROW &&
+      byDistance(range(shape.length), formula).at(-1) === outer.length;
+    const lanes = lanesWithin(Math.min(shape[axis], isSquared ? length : Infinity), lanesFor(formula, target));
     const passes = direction === 'across' ? reductions + Number(perElement) : 1;
     const perVector = formulaCost(formula, axis, lanes) * passes + (perElement ? accessCost(strides[axis], lanes) : 0);
     const perRow = { along: ROW_OVERHEAD, across: ROW_OVERHEAD / lanes, short: 0 }[direction] * reductions;

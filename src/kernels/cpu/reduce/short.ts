@@ -51,10 +51,7 @@ function storeRows(spec: Bound<ReduceSpec>, cursor: Cursor, points: readonly Poi
         row.moved(inner[0], start).write(output, { axis: inner[0], lanes }, square[at]);
     }
   } else if (output.layout.strides[vector.axis].constant === points.length) {
-    const { index, offset } = cursor.address(output.layout);
-    for (const [at, value] of interleaveColumns(results).entries()) {
-      index.builder.store(output.memory, index, value, { offset: offset + at * lanes });
-    }
+    cursor.writeRun(output, interleaveColumns(results));
   } else {
     for (const [at, point] of points.entries()) point.cursor.write(output, vector, results[at]);
   }

@@ -41,6 +41,8 @@ const OFFER_CYCLES = 100;
 /** A chunk's floor costs k² comparisons, and a row's costs more launches. */
 const MAX_CHUNK_FLOOR_K = 256;
 const MIN_ROW_FLOOR_K = 64;
+/** Where much of a row is wanted, this is a merge sort. Shorter runs keep heaps in the first cache, but add launches. */
+const SORTED_CHUNK = 1024;
 const GROUPS_PER_WINNER = 2;
 /** Smaller groups would exclude too little to repay a second selection. */
 const MIN_GROUP = 4;
@@ -55,9 +57,14 @@ function displacementCycles(k: number, length: number): number {
   return k * Math.log(length / k) * (OFFER_CYCLES + STEP_CYCLES * Math.log2(k));
 }
 
+function canFloor({ length, k }: Selection): boolean {
+  return length >= Math.max(TILE_GRANULE, MIN_GROUP * GROUPS_PER_WINNER * k);
+}
+
 /** The floors that apply, the best first. */
-function floorsOf({ length, k }: Selection): TopKSchedule['floor'][] {
-  if (length < Math.max(TILE_GRANULE, MIN_GROUP * GROUPS_PER_WINNER * k)) return ['none'];
+function floorsOf(selection: Selection): TopKSchedule['floor'][] {
+  const { length, k } = selection;
+  if (!canFloor(selection)) return ['none'];
   const isCut = length > chunkLimit(k, true);
   if (k > MAX_CHUNK_FLOOR_K) return ['row'];
   const chunk = Math.min(length, chunkLimit(k, true));
@@ -133,7 +140,8 @@ function writeSelection(writer: ProgramWriter, selection: Selection, schedule: T
   const rowFloor = schedule.floor === 'row' ? writeRowFloor(writer, selection) : undefined;
   const lanes = target.vectorBytes / BYTES[REGISTER_TYPE[dtype]];
   const shape = [rows, length];
-  const [, chunk] = growTile(shape, [1], chunkLimit(k, schedule.floor !== 'none'), [1, TILE_GRANULE]);
+  const limit = canFloor(selection) ? chunkLimit(k, schedule.floor !== 'none') : SORTED_CHUNK * schedule.task;
+  const [, chunk] = growTile(shape, [1], limit, [1, TILE_GRANULE]);
   const kept = Math.min(k, chunk);
   const heapCycles = displacementCycles(kept, Math.E * chunk);
   const tile = growTile(shape, [0], pointsPerTask(SCAN_CYCLES + heapCycles / chunk, schedule), [1, chunk]);
