@@ -8,6 +8,7 @@ import { derivedName, type Graph } from './graph.ts';
 import { HostArray } from './host-array.ts';
 import type { GraphNode } from './operators/operator.ts';
 import { countUses, neededNodes, producersOf } from './order.ts';
+import { ProjectionJoiner } from './projections.ts';
 
 const GELU_CUBIC = 0.044715;
 /** How far a constant may be from the one in gelu's formula: a little over its dtype's rounding. */
@@ -132,6 +133,7 @@ export async function rewrite(graph: Graph): Promise<Graph> {
   const producers = producersOf(graph.nodes);
   const uses = countUses(graph.nodes, outputs);
   const gelus = new GeluFinder(graph, producers);
+  const joined = new ProjectionJoiner(graph, producers, uses).replacements();
   const fixed = new Set(['', ...graph.constants.keys()]);
   const foldsInto = ({ inputs: [x, ...weights] }: GraphNode, before?: GraphNode): boolean =>
     before?.operator === 'Conv' &&
@@ -145,7 +147,7 @@ export async function rewrite(graph: Graph): Promise<Graph> {
       const before = producers.get(node.inputs[0]);
       const isPerChannel = node.attributes.get('spatial') !== 0;
       nodes.push(...splitBatchNorm(node, isPerChannel && foldsInto(node, before) ? before : undefined));
-    } else nodes.push(gelus.replacement(node) ?? node);
+    } else nodes.push(...(joined.get(node) ?? [gelus.replacement(node) ?? node]));
     await pace();
   }
   return { ...graph, nodes: await neededNodes(nodes, outputs) };

@@ -95,12 +95,12 @@ export async function loadWeights(
   library: Library,
 ): Promise<Slots> {
   const slots: Slots = Array.from({ length: program.slotCount });
-  let largestWeight = 0;
+  let elementsRead = 0;
   const load = async (name: string): Promise<void> => {
     const constant = graph.constants.get(name);
     if (!constant || slots[program.slotOf(name)]) return;
     slots[program.slotOf(name)] = constant instanceof HostArray ? constant : await reader.read(name, constant);
-    largestWeight = Math.max(largestWeight, sizeOf(constant.shape));
+    elementsRead += sizeOf(constant.shape);
   };
   try {
     for (const instruction of program.instructions) {
@@ -108,11 +108,11 @@ export async function loadWeights(
       if (instruction.stage !== STAGE.load) continue;
       await program.execute([instruction], slots);
       const made = tensorsIn(instruction.outputs.map((slot) => slots[slot]));
-      const huge = made.find(({ shape }) => sizeOf(shape) > Math.max(largestWeight, MAX_MADE_ELEMENTS));
+      const huge = made.find(({ shape }) => sizeOf(shape) > Math.max(elementsRead, MAX_MADE_ELEMENTS));
       if (huge)
         throw new ShapeError(`a constant of shape ${formatShape(huge.shape)} is over the limit of 2^28 elements`);
       // What outgrows the weights, such as a mask, waits for the first run.
-      await library.ready(...made.filter(({ shape }) => sizeOf(shape) <= largestWeight));
+      await library.ready(...made.filter(({ shape }) => sizeOf(shape) <= elementsRead));
     }
     for (const { name } of graph.outputs) await load(name);
     return slots;

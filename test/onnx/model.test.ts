@@ -114,6 +114,23 @@ describe('rewriting', async () => {
     expect((await opsOf(model)).join()).toMatch(/^gelu\w*$/);
   });
 
+  it('joins the products that are reshaped into heads', async () => {
+    const rows = tensor([1, 2], [1, 2]);
+    const model = await modelOf({ rows }, (m) =>
+      [2, 3].map((width) => {
+        const counting = (count) => Array.from({ length: count }, (_, index) => index);
+        const product = m.op('MatMul', ['rows', f32(counting(2 * width), [2, width])]);
+        return m.op('Reshape', [m.op('Add', [f32(counting(width)), product]), i64([-1])]);
+      }),
+    );
+    const { y0, y1 } = await model.run({ rows });
+    expect([await y0.toArray(), await y1.toArray()]).toEqual([
+      [4, 8],
+      [6, 10, 14],
+    ]);
+    expect((await opsOf(model)).filter((op) => op === 'matmul')).toHaveLength(1);
+  });
+
   it('leaves alone what only resembles gelu', async () => {
     const model = await modelOf({ x }, (m) => gated(m, erf(m), 0.501));
     expect(await furthest((await model.run({ x })).y0, x.gelu().mul(1.002))).toBeLessThan(1e-6);
