@@ -7,6 +7,8 @@ import { log1p } from './logarithm.ts';
 
 /** Past this, e⁻ˣ is lost beside 1 in either type. */
 const SATURATION = 40;
+/** Keeps a × P normal for the smallest normal a, on targets that would flush it before adding a. */
+const ERF_LIFT = 16;
 const GELU_CUBIC = 0.044715;
 
 function onePlusExp(x: Value): Value {
@@ -33,7 +35,8 @@ export function tanh(x: Value): Value {
 export function erf(x: Value): Value {
   const a = x.abs().minNaN(forType(x, { f32: 4, f64: 6 }));
   const excess = x.type === 'f32' ? polynomial(a, ERF.f32) : polynomial(a.div(a.add(4)), ERF.f64).add(a);
-  return flipSign(expm1(a.fma(excess, a).neg()).abs(), leadingWord(x));
+  const lifted = a.mul(ERF_LIFT);
+  return flipSign(expm1(lifted.fma(excess, lifted).mul(-1 / ERF_LIFT)).abs(), leadingWord(x));
 }
 
 /** x Φ(x). In f32 the tail of Φ is a polynomial to the power −16: four squarings and a division, and no exponential. */
