@@ -44,6 +44,7 @@ export class Decision {
   remainingRuns = 0;
   /** How many decisions came before it for the same plan and residency. */
   generation = 0;
+  runs = 0;
 
   constructor({ plan, jobs, offers, problem, objective }: Grounds, assignment: readonly number[]) {
     this.plan = plan;

@@ -14,7 +14,8 @@ import { codeOfWord } from '../graph/operation.ts';
 import type { Plan } from '../graph/plan.ts';
 import { type Step, withReuse } from '../graph/step.ts';
 import type { Storage } from '../memory/storage.ts';
-import { Job } from '../tune/binding.ts';
+import { rooflineMs } from '../tune/profile.ts';
+import { type Binding, Job } from '../tune/binding.ts';
 import type { Knowledge } from '../tune/knowledge.ts';
 import { type Conditions, UNKNOWN_CONDITIONS } from './conditions.ts';
 import { type Agenda, Decision, type Prospect } from './decision.ts';
@@ -55,9 +56,11 @@ export class Dispatcher {
   #conditions: Conditions = UNKNOWN_CONDITIONS;
   readonly #fleet: Fleet;
   readonly #knowledge: Knowledge;
+  readonly #doubt: (binding: Binding, stakeMs: number) => void;
   readonly #jobs = new RecentMap<string, Job>(MAX_JOBS);
 
-  constructor(fleet: Fleet, knowledge: Knowledge) {
+  constructor(fleet: Fleet, knowledge: Knowledge, doubt: (binding: Binding, stakeMs: number) => void) {
+    this.#doubt = doubt;
     this.#fleet = fleet;
     this.#knowledge = knowledge;
   }
@@ -89,8 +92,10 @@ export class Dispatcher {
     if (known?.epoch === this.#fleet.epoch && known.remainingMs > 0 && known.remainingRuns > 0 && !demand.excluded) {
       known.remainingMs -= known.outcome.busyMs;
       known.remainingRuns--;
+      known.runs++;
       return known.prospect ? this.#payRent(known, known.prospect, nodes) : known;
     }
+    if (known) this.#doubtLosers(known);
     const [start, { epoch }] = [performance.now(), this.#fleet];
     const remember = (decision: Decision): Decision | Promise<unknown> => {
       const closed = decision.assignment.map((offer) => decision.offers[offer].backend).find((backend) => backend);
@@ -119,6 +124,20 @@ export class Dispatcher {
     const work = this.#deliberate(agenda, nodes, demand);
     await this.#openPins(agenda.plan, demand);
     return paced(work);
+  }
+
+  /** Losers learn nothing from real runs, so those that might have won are put up for timing. */
+  #doubtLosers(decision: Decision): void {
+    const { offers, assignment, bindings, runs } = decision;
+    decision.runs = 0;
+    for (const [index, { seat, quotes, avoidance }] of offers.entries()) {
+      if (!seat || avoidance || seat.contentionMs > 0) continue;
+      quotes.forEach(({ binding, refusal }, step) => {
+        if (!binding || refusal || assignment[step] === index || !bindings[step]) return;
+        const { expectedMs } = bindings[step];
+        if (rooflineMs(seat.profile, binding.job.workload) + seat.profile.finishMs < expectedMs) this.#doubt(binding, runs * expectedMs);
+      });
+    }
   }
 
   #openPins({ sketches }: Plan, { excluded }: Demand): Promise<unknown> | undefined {

@@ -207,6 +207,8 @@ export class Fleet {
         (device) => new Seat(device, this.#memory.spaceFor(device), this.#knowledge.of(device.info)),
       );
       for (const seat of seats) {
+        // A driver may put off its slowest work until the first allocation, which no user's call should wait for.
+        if (seat.space.device && this.isAllowed(seat)) seat.device.free(await seat.device.allocate(256));
         seat.openMs = performance.now() - start;
         this.#apply(seat);
       }

@@ -46,11 +46,14 @@ export class Governor {
   }
 
   /** An evaluation that ran alone took `wallMs`. Repeated overruns prompt a probe, which tells whose fault they are. */
-  observe({ seats, outcome }: Decision, wallMs: number): void {
+  observe({ seats, outcome, bindings }: Decision, wallMs: number): void {
+    const isOverrun = wallMs > OVERRUN_RATIO * outcome.ms + LEAST_CONTENTION_MS;
     for (const seat of seats) {
       if (seat.device.info.chip === 'host') continue;
-      seat.overruns.add(+(wallMs > OVERRUN_RATIO * outcome.ms + LEAST_CONTENTION_MS));
-      if (seat.overruns.values.filter(Boolean).length >= 2) this.#probe(seat);
+      seat.overruns.add(+isOverrun);
+      if (!isOverrun || seat.overruns.values.filter(Boolean).length < 2) continue;
+      if (performance.now() - seat.lastProbedAt >= PROBE_INTERVAL_MS) for (const binding of bindings) binding.timeNext();
+      this.#probe(seat);
     }
   }
 

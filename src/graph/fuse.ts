@@ -5,7 +5,7 @@
  * cells on to its input. A node that is read in just one way fills the hole with its own formula, which opens holes
  * for its inputs. Any other node gets a buffer and a step, and its cells become loads.
  */
-import type { DType } from '../core/dtype.ts';
+import { BYTES, type DType } from '../core/dtype.ts';
 import { contiguous, type Layout } from '../core/layout.ts';
 import { type Shape, sameShape, sizeOf } from '../core/shape.ts';
 import { ELEMENTWISE, type ElementwiseOp } from '../ops/elementwise.ts';
@@ -116,7 +116,7 @@ export class Fuser {
     if (kind !== 'reshape') return this.#startGroup(node);
     const [input] = sketch.inputs;
     this.buffered[input] = true;
-    this.kept[input] ||= this.kept[node];
+    
     this.#pins[input] ??= this.#pins[node];
     return undefined;
   }
@@ -180,9 +180,19 @@ export class Fuser {
   #inline(node: number): boolean {
     const cells = this.#cells[node];
     if (cells.some(({ frame }) => frame.viewsOnly)) return false;
+    if (this.#isWidening(node) && !this.kept[node]) {
+      // Converting again for each reader is cheaper than storing the wider copy.
+      for (const cell of cells) this.#fill(node, [cell]);
+      return true;
+    }
     if (this.#needsBuffer(node) && !this.#mayJoin(node)) return false;
     this.#fill(node);
     return true;
+  }
+
+  #isWidening(node: number): boolean {
+    const { operation, dtype, inputs } = this.#sketches[node];
+    return operation.kind === 'elementwise' && operation.op === 'cast' && BYTES[dtype] > BYTES[this.#sketches[inputs[0]].dtype];
   }
 
   #mayJoin(node: number): boolean {
@@ -231,9 +241,8 @@ export class Fuser {
   }
 
   /** Computes the node in its cells. */
-  #fill(node: number): void {
+  #fill(node: number, cells: readonly Cell[] = this.#cells[node]): void {
     const { operation } = this.#sketches[node];
-    const cells = this.#cells[node];
     if (operation.kind === 'scalar' || operation.kind === 'position') {
       for (const cell of cells) {
         const rank = cell.frame.domain.length;

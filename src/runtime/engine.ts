@@ -65,7 +65,7 @@ export class Engine {
       report: hooks.report,
       admit: (seats) => this.tuner.admit([...this.fleet.seats, ...seats].filter((seat) => this.fleet.isAllowed(seat))),
     });
-    this.dispatcher = new Dispatcher(this.fleet, this.knowledge);
+    this.dispatcher = new Dispatcher(this.fleet, this.knowledge, (binding, stakeMs) => this.tuner.doubt(binding, stakeMs));
     this.governor = new Governor(this.fleet, this.tuner);
   }
 

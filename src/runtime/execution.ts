@@ -197,7 +197,8 @@ export class Execution {
     return (ms) => {
       history.measured(ticket, ms);
       // Another process's share of the card is no property of the kernel.
-      if (candidate === binding.candidate && (binding.station as Seat).contentionMs === 0) binding.record(ms);
+      if (candidate !== binding.candidate || (binding.station as Seat).contentionMs > 0) return;
+      if (binding.record(ms)) this.#engine.fleet.epoch++;
     };
   }
 

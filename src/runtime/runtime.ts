@@ -1,5 +1,7 @@
 /** One runtime: an engine with its options and listeners, and what the layers above it build on. */
 import type { HostBuffer, HostTensor } from '../core/host-buffer.ts';
+import { Emitter } from '../core/events.ts';
+import type { DeviceEvent } from '../dispatch/fleet.ts';
 import type { Platform } from '../devices/platform.ts';
 import type { Storage } from '../memory/storage.ts';
 import { Engine } from './engine.ts';
@@ -11,12 +13,15 @@ import { Tensor } from './tensor.ts';
 
 export class Runtime {
   readonly engine: Engine;
+  readonly events = new Emitter<DeviceEvent>();
+  /** Called many times a millisecond while there is work, so it has to be cheap. */
+  onWork: (() => void) | undefined = undefined;
   readonly #defaults: Options;
   #chosen: Options = {};
 
   /** `defaults` come from the environment, and apply wherever an option is not set. */
   constructor(platform: Platform, defaults: Options, options: Options) {
-    this.engine = new Engine(platform, { report: () => {}, working: () => {} });
+    this.engine = new Engine(platform, { report: (event) => this.events.emit(event), working: () => this.onWork?.() });
     this.#defaults = checkOptions(defaults);
     this.configure(options);
   }

@@ -14,6 +14,9 @@ import { bucketOf, type Workload, workloadOf } from './workload.ts';
 const MS_PER_TIMING = 0.5;
 /** The first launches are all timed, because the very first is cold. */
 const FIRST_TIMINGS = 4;
+/** This many timings in a row, each off by a factor of two, are a change and not noise. */
+const SURPRISES_OF_DRIFT = 3;
+const LEAST_SURPRISE_MS = 0.05;
 /** What a launch costs the runtime at the least, however short its kernel. */
 export const OVERHEAD_MS = 0.001;
 
@@ -65,6 +68,7 @@ export class Binding {
   readonly #default: Candidate | undefined;
   #chosenFor: string | undefined | null = null;
   #timed = 0;
+  #surprises = 0;
   #untimedMs = 0;
   #observation: Observation | undefined = undefined;
   #forecastMs: number | undefined = undefined;
@@ -110,14 +114,14 @@ export class Binding {
     if (this.routine) return this.routine;
     const { candidate, station } = this;
     if (!candidate) throw new DeviceError(`${station.id} has no working kernel for ${this.job.ops.join(', ')}`);
-    const start = performance.now();
+    
     const compiled = (routine: Routine): Routine => {
-      station.compileTimes.add(performance.now() - start);
+      
       if (candidate === this.candidate) this.routine = routine;
       return routine;
     };
     return attempt(
-      () => andThen(station.device.compile(this.job.step, candidate), compiled),
+      () => andThen(station.compile(this.job.step, candidate), compiled),
       (error) => {
         if (!this.demote()) throw error;
         return this.compile();
@@ -149,15 +153,27 @@ export class Binding {
     return true;
   }
 
-  record(measuredMs: number): void {
+  /** Has the next launch timed, whatever the sampling says. */
+  timeNext(): void {
+    this.#untimedMs = Infinity;
+  }
+
+  /** Says whether the step's speed has changed so much that decisions about it are out of date. */
+  record(measuredMs: number): boolean {
     // A clock too coarse to see the launch reads zero, which has no logarithm.
     const ms = Math.max(measuredMs, 1e-5);
     const { model } = this.station.knowledge;
     const { traits, dtype, sizes, flops, bytes } = this.job.workload;
     if (this.#timed === 0) this.#forecastMs ??= this.expectedMs;
     if (this.#timed >= FIRST_TIMINGS) model.errors.seen.add(Math.log(ms / this.expectedMs));
+    const isSurprise = Math.abs(ms - this.expectedMs) > LEAST_SURPRISE_MS && Math.abs(Math.log(ms / this.expectedMs)) > Math.LN2;
+    this.#surprises = isSurprise ? this.#surprises + 1 : 0;
+    if (isSurprise) this.timeNext();
+    const hasDrifted = this.#surprises >= SURPRISES_OF_DRIFT;
     this.timings.add(ms);
-    if (++this.#timed > FIRST_TIMINGS) return;
+    if (hasDrifted) this.timings.keepLatest(SURPRISES_OF_DRIFT);
+    if (++this.#timed > FIRST_TIMINGS && !hasDrifted) return false;
+    this.#surprises = 0;
     this.expectedMs = this.timings.median() ?? ms;
     this.#observation = {
       traits,
@@ -171,6 +187,7 @@ export class Binding {
     model.observe(this.#observation);
     if (this.#timed === FIRST_TIMINGS - 1 && this.#forecastMs)
       model.errors.unseen.add(Math.log(this.expectedMs / this.#forecastMs));
+    return hasDrifted;
   }
 
   /** A winner that is not among this step's legal candidates is passed over. */
@@ -191,7 +208,7 @@ export class Binding {
     if (this.#timed > 0) this.#forecastMs = 0;
     this.candidate = candidate;
     this.routine = undefined;
-    this.timings.clear();
+    this.timings.keepLatest(0);
     this.#timed = 0;
   }
 }

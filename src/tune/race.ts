@@ -45,10 +45,7 @@ export class Race {
   async run(): Promise<number> {
     const { job, station, standings, scalars } = this.#binding;
     const bench = this.#bench;
-    const setup = await bench.setUp(
-      job.step,
-      Array.from({ length: job.step.scalarCount }, (_, slot) => scalars[slot] ?? 1),
-    );
+    const setup = await bench.setUp(job.step, scalars);
     let leader = await bench.prepare(setup, this.#binding.candidate as Candidate);
     this.#leaderMs = await bench.time(leader, Infinity);
     let position = 0;

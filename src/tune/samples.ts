@@ -16,8 +16,8 @@ export class Samples {
     if (this.#values.push(value) > this.#capacity) this.#values.shift();
   }
 
-  clear(): void {
-    this.#values = [];
+  keepLatest(count: number): void {
+    this.#values = this.#values.slice(Math.max(0, this.#values.length - count));
   }
 
   /** The lower one of an even count, since noise only ever adds time. */

@@ -1,4 +1,7 @@
-import type { Device } from '../devices/device.ts';
+import { type Awaitable, andThen } from '../core/pacing.ts';
+import type { Step } from '../graph/step.ts';
+import type { Candidate } from '../kernels/program.ts';
+import type { Device, Routine } from '../devices/device.ts';
 import type { Space } from '../memory/space.ts';
 import type { DeviceKnowledge } from './knowledge.ts';
 import { estimatedProfile, type Profile } from './profile.ts';
@@ -25,6 +28,14 @@ export class Station {
     this.space = space;
     this.knowledge = knowledge;
     this.#estimate = estimatedProfile(device.info.kind, device.info);
+  }
+
+  compile(step: Step, candidate: Candidate): Awaitable<Routine> {
+    const start = performance.now();
+    return andThen(this.device.compile(step, candidate), (routine) => {
+      this.compileTimes.add(performance.now() - start);
+      return routine;
+    });
   }
 
   get profile(): Profile {

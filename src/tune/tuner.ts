@@ -2,6 +2,7 @@
 import { DeviceLostError } from '../core/errors.ts';
 import { nextTurn } from '../core/pacing.ts';
 import type { Platform } from '../devices/platform.ts';
+import type { Candidate } from '../kernels/program.ts';
 import type { Binding } from './binding.ts';
 import { Cache } from './cache.ts';
 import type { Knowledge } from './knowledge.ts';
@@ -33,6 +34,8 @@ const SAVE_INTERVAL_MS = 5000;
 const LEAST_RACE_MS = 20;
 const RUNS_PER_RACE = 12;
 const SETUP_BYTES_PER_MS = 0.5e6;
+/** Of the time that a step has taken elsewhere, the share that may go on checking a device that lost it. */
+const RETIMING_SHARE = 0.015;
 const QUICK_PROFILE_MS = 80;
 /** Clocks, cooling and neighbours change, so a profile or a finished race is redone after a week. */
 export const STALE_MS = 7 * 24 * 3600 * 1000;
@@ -57,6 +60,10 @@ function raceCostMs({ job, expectedMs, station }: Binding): number {
   );
 }
 
+function retimingCostMs({ job, expectedMs }: Binding): number {
+  return LEAST_RACE_MS / 4 + 2 * expectedMs + job.workload.memoryBytes / SETUP_BYTES_PER_MS;
+}
+
 export class Tuner {
   cache: Cache | undefined = undefined;
   /** Time spent measuring in the background. */
@@ -66,6 +73,8 @@ export class Tuner {
   readonly #knowledge: Knowledge;
   readonly #hooks: TunerHooks;
   readonly #hot = new Set<Binding>();
+  /** With the time that went elsewhere since each was last timed. */
+  readonly #doubts = new Map<Binding, number>();
   readonly #tasks = new Set<Promise<unknown>>();
   readonly #creditedMs = new WeakMap<Station, number>();
   readonly #profiled = new WeakSet<Station>();
@@ -106,6 +115,11 @@ export class Tuner {
     if (this.#hot.size < MAX_HOT_STEPS && binding.expectedMs > LEAST_TUNED_MS) this.#hot.add(binding);
   }
 
+  /** A device that lost a step. Its prediction may be stale or a guess, so it is timed on scratch when that is affordable. */
+  doubt(binding: Binding, stakeMs: number): void {
+    if (this.#doubts.size < MAX_HOT_STEPS || this.#doubts.has(binding)) this.#doubts.set(binding, (this.#doubts.get(binding) ?? 0) + stakeMs);
+  }
+
   /** Called as work goes by, and never by a timer, so an idle process does nothing. */
   tick(stations: readonly Station[]): void {
     const now = this.#workshop.activity.lastClockMs;
@@ -125,6 +139,11 @@ export class Tuner {
       this.#inBackground(unprofiled, (bench) => this.#profile(bench, 'quick'));
       return;
     }
+    const doubted = this.#mostDoubted(stations);
+    if (doubted) {
+      this.#inBackground(doubted.station, (bench) => this.#retime(bench, doubted));
+      return;
+    }
     const hottest = this.#hottest(stations);
     if (!hottest || unprofiled || raceCostMs(hottest) > this.#creditMs) return;
     hottest.untunedMs = 0;
@@ -136,13 +155,13 @@ export class Tuner {
   /** With a choice of devices to make, each has to have been measured. */
   async admit(stations: readonly Station[]): Promise<void> {
     if (stations.length < 2 || this.#options.deterministic) return;
-    for (const station of stations)
-      if (!station.knowledge.profile && !this.#profiled.has(station))
-        await this.profile(station, 'quick').catch(() => {});
+    const unknown = stations.filter((station) => !station.knowledge.profile && !this.#profiled.has(station));
+    for (const station of unknown) await this.profile(station, 'quick').catch(() => {});
   }
 
+  /** In one piece: waiting for a pause before each of its many timings could take as many long evaluations. */
   profile(station: Station, depth: Depth): Promise<void> {
-    return this.#onBench(station, Infinity, (bench) => this.#profile(bench, depth));
+    return this.#onBench(station, Infinity, (bench) => bench.undisturbed(() => this.#profile(bench, depth)));
   }
 
   /** Races now, whatever the options say, and returns the winner's time. */
@@ -161,6 +180,7 @@ export class Tuner {
     this.#isStopping = true;
     await Promise.allSettled(this.#tasks);
     this.#hot.clear();
+    this.#doubts.clear();
     if (this.#nextSaveAt < Infinity) await this.save();
     this.#isStopping = false;
   }
@@ -189,6 +209,25 @@ export class Tuner {
     return hottest;
   }
 
+  #mostDoubted(stations: readonly Station[]): Binding | undefined {
+    for (const [binding, stakeMs] of this.#doubts) {
+      const costMs = retimingCostMs(binding);
+      const isPossible = stations.includes(binding.station) && binding.job.workload.memoryBytes < backgroundCapOf(binding.station);
+      const isDue = isPossible && costMs <= this.#creditMs && costMs <= RETIMING_SHARE * stakeMs;
+      if (isDue || !isPossible || this.#doubts.size >= MAX_HOT_STEPS) this.#doubts.delete(binding);
+      if (isDue) return binding;
+    }
+    return undefined;
+  }
+
+  async #retime(bench: Workbench, binding: Binding): Promise<void> {
+    const setup = await bench.setUp(binding.job.step, binding.scalars);
+    const trial = await bench.prepare(setup, binding.candidate as Candidate);
+    const ms = await bench.time(trial, Infinity);
+    if (trial.candidate === binding.candidate) binding.adopt(trial.candidate, trial.routine, ms);
+    this.#hooks.changed();
+  }
+
   async #profile(bench: Workbench, depth: Depth): Promise<void> {
     const { station } = bench;
     this.#profiled.add(station);
@@ -211,7 +250,7 @@ export class Tuner {
   #inBackground(station: Station, work: (bench: Workbench) => Promise<unknown>): void {
     const charged = (bench: Workbench): Promise<unknown> =>
       work(bench).finally(() => {
-        this.#creditMs -= Math.max(bench.spentMs, LEAST_RACE_MS);
+        this.#creditMs -= bench.spentMs + LEAST_RACE_MS / 4;
         this.backgroundMs += bench.spentMs;
       });
     // A measurement that fails must never fail a user's call.

@@ -48,6 +48,7 @@ export class Workbench {
   readonly #workshop: Workshop;
   readonly #blocks = new Set<Block>();
   #roomBytes: number;
+  #hasTheFloor = false;
 
   constructor(workshop: Workshop, station: Station, capBytes: number) {
     this.#workshop = workshop;
@@ -84,7 +85,7 @@ export class Workbench {
         inputs.push(buffer);
       }
       const { buffer: output } = await this.allocate(outputBytes(step));
-      return { step, scalars, output, inputs };
+      return { step, scalars: Array.from({ length: step.scalarCount }, (_, slot) => scalars[slot] ?? 1), output, inputs };
     });
   }
 
@@ -92,7 +93,7 @@ export class Workbench {
     return this.spend(async () => {
       const { device } = this.station;
       await pace();
-      const routine = await device.compile(setup.step, candidate);
+      const routine = await this.station.compile(setup.step, candidate);
       const blocks: Block[] = [];
       const allocateAll = async (sizes: readonly number[]): Promise<DeviceBuffer[]> => {
         for (const bytes of sizes) blocks.push(await this.allocate(bytes));
@@ -143,7 +144,13 @@ export class Workbench {
   }
 
   undisturbed<T>(work: () => Promise<T>): Promise<T> {
-    return this.#workshop.activity.exclusively(() => this.spend(work));
+    if (this.#hasTheFloor) return work();
+    return this.#workshop.activity.exclusively(() => {
+      this.#hasTheFloor = true;
+      return this.spend(work).finally(() => {
+        this.#hasTheFloor = false;
+      });
+    });
   }
 
   async spend<T>(work: () => Awaitable<T>): Promise<T> {

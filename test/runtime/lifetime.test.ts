@@ -1,0 +1,93 @@
+import { describe, expect, it } from 'vitest';
+import { start } from './harness.ts';
+
+const MIB = 2 ** 20;
+const spaceOf = ({ engine }, id) => engine.fleet.find(id).space;
+
+describe('handles', () => {
+  it('keeps inputs alive for pending results and views', async () => {
+    const x = start().tensor([[1, 2], [3, 4]]);
+    const [sum, view] = [x.sum(), x.T];
+    x.dispose();
+    x.dispose();
+    expect([await sum.item(), await view.toArray()]).toEqual([10, [[1, 3], [2, 4]]]);
+    expect(() => x.add(1)).toThrow('add: the f32 tensor of shape [2, 2] has been disposed');
+    await expect(x.data()).rejects.toMatchObject({ code: 'DISPOSED' });
+  });
+
+  it('finishes a read whose tensor is disposed meanwhile', async () => {
+    const { ones } = start();
+    const product = ones([400, 400]).matmul(ones([400, 400]));
+    const read = product.data();
+    product.dispose();
+    expect((await read).every((value) => value === 400)).toBe(true);
+  });
+
+  it('frees at once what a scope does not return', async () => {
+    const { scope, tensor, engine } = start();
+    let inner;
+    const { kept } = scope(() => {
+      inner = tensor(new Float32Array(MIB).fill(2));
+      return { kept: [scope(() => inner.mul(inner)).sum()] };
+    });
+    expect(await kept[0].item()).toBe(4 * MIB);
+    expect(() => inner.neg()).toThrow(/disposed/);
+    expect(engine.memory.host.usedBytes).toBe(0);
+    expect(() => scope(async () => 1)).toThrow(/synchronous/);
+  });
+
+  it('keeps tensors through close(), and opens again', async () => {
+    const runtime = start({ devices: ['wasm'] });
+    const x = await runtime.arange(50_000).mul(2).ready();
+    await runtime.close();
+    expect(runtime.engine.fleet.seats).toEqual([]);
+    expect(await x.max().item()).toBe(99_998);
+  });
+
+  it('refuses tensors of another runtime, and changes to a shape', () => {
+    const x = start().ones([2]);
+    expect(() => x.add(start().ones([2]))).toThrow(/different runtimes/);
+    expect(() => (x.shape as number[]).push(3)).toThrow(TypeError);
+  });
+
+  it('pins work with to()', async () => {
+    const { tensor } = start();
+    const y = tensor([1, 2]).to('wasm').add(1).sum();
+    expect((await y.explain()).steps).toMatchObject([{ device: 'wasm', reason: 'pinned by to()' }]);
+    await expect(tensor(1).to('remote:nowhere').neg().item()).rejects.toThrow(/remote:nowhere is not available/);
+  });
+});
+
+describe.each(['cpu', 'wasm'])('memory on %s', (id) => {
+  it('levels off over many sizes with no dispose()', async () => {
+    const runtime = start({ devices: [id] });
+    const x = await runtime.ones([MIB / 2]).ready();
+    let most = 0;
+    for (let size = 0; size < 2000; size++) {
+      await x.slice([0], [MIB / 4 + 16 * size]).neg().ready();
+      const { usedBytes, pooledBytes } = spaceOf(runtime, id);
+      most = Math.max(most, usedBytes + pooledBytes);
+    }
+    expect(most).toBeLessThan(450 * MIB);
+  });
+
+  it('stays under a limit by collecting what was dropped', async () => {
+    const runtime = start({ devices: [id], memoryLimit: 24 * MIB });
+    for (let round = 0; round < 30; round++) await runtime.full([MIB], round).ready();
+    expect(spaceOf(runtime, id).peakBytes).toBeLessThanOrEqual(24 * MIB);
+  });
+
+  it('names running out, and works afterwards', async () => {
+    const { ones } = start({ devices: [id], memoryLimit: 8 * MIB });
+    await expect(ones([4 * MIB]).ready()).rejects.toMatchObject({ code: 'OUT_OF_MEMORY' });
+    expect(await ones([1]).add(1).item()).toBe(2);
+  });
+});
+
+it('spills to the host when a device is full, and loses nothing', async () => {
+  const runtime = start({ devices: ['wasm'], memoryLimit: { wasm: 10 * MIB } });
+  const held = [];
+  for (let value = 0; value < 6; value++) held.push(await runtime.full([MIB], value).ready());
+  expect(await Promise.all(held.map((tensor) => tensor.max().item()))).toEqual([0, 1, 2, 3, 4, 5]);
+  expect(spaceOf(runtime, 'wasm').peakBytes).toBeLessThanOrEqual(10 * MIB);
+});
