@@ -16,6 +16,7 @@ export {
   RidgepointError,
   ShapeError,
 } from './core/errors.ts';
+export type { Crossover } from './dispatch/crossovers.ts';
 export type { Alternative, ExplainedStep, Explanation } from './dispatch/explanation.ts';
 export type { Strategy, Weights } from './dispatch/strategy.ts';
 export type { FileSource } from './files/access.ts';
@@ -24,8 +25,10 @@ export type { FileFormat } from './formats/tensor-file.ts';
 export type { Ridgepoint } from './library.ts';
 export type { ModelPort } from './onnx/graph.ts';
 export type { Model } from './onnx/model.ts';
+export type { Analysis } from './runtime/analysis.ts';
 export type { TensorValues } from './runtime/arrays.ts';
 export type { ReadOptions, WaitOptions } from './runtime/handle.ts';
 export type { Options } from './runtime/options.ts';
 export { Tensor } from './runtime/tensor.ts';
+export type { ImportedTuning, TunedStep, TuneOptions, TuneProgress } from './runtime/tuning.ts';
 export type { Profile } from './tune/profile.ts';

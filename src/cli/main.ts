@@ -3,10 +3,12 @@
 import { createRequire } from 'node:module';
 import { Command } from 'commander';
 import { messageOf } from '../core/errors.ts';
+import { registerExplain } from './explain.ts';
 import { clearProgress, oneLine } from './output.ts';
 import { registerRun } from './run.ts';
+import { registerTune } from './tune.ts';
 
-const COMMANDS: readonly ((program: Command) => void)[] = [registerRun];
+const COMMANDS: readonly ((program: Command) => void)[] = [registerRun, registerExplain, registerTune];
 
 const { description, version } = createRequire(import.meta.url)('ridgepoint/package.json');
 const program = new Command('ridgepoint').description(description).version(version);

@@ -95,6 +95,9 @@ export interface Device<Buffer extends DeviceBuffer = DeviceBuffer, Code extends
     onTimed?: (ms: number) => void,
   ): Awaitable<void>;
 
+  /** Copies between host spans at once, on several threads, where the device has them. */
+  copyHost?(target: HostBuffer, source: HostBuffer): void;
+
   /** Waits for the work queued so far. */
   finish(): Awaitable<void>;
 

@@ -14,9 +14,9 @@ import { codeOfWord } from '../graph/operation.ts';
 import type { Plan } from '../graph/plan.ts';
 import { type Step, withReuse } from '../graph/step.ts';
 import type { Storage } from '../memory/storage.ts';
-import { rooflineMs } from '../tune/profile.ts';
 import { type Binding, Job } from '../tune/binding.ts';
 import type { Knowledge } from '../tune/knowledge.ts';
+import { rooflineMs } from '../tune/profile.ts';
 import { type Conditions, UNKNOWN_CONDITIONS } from './conditions.ts';
 import { type Agenda, Decision, type Prospect } from './decision.ts';
 import type { Backend, Fleet } from './fleet.ts';
@@ -135,7 +135,8 @@ export class Dispatcher {
       quotes.forEach(({ binding, refusal }, step) => {
         if (!binding || refusal || assignment[step] === index || !bindings[step]) return;
         const { expectedMs } = bindings[step];
-        if (rooflineMs(seat.profile, binding.job.workload) + seat.profile.finishMs < expectedMs) this.#doubt(binding, runs * expectedMs);
+        if (rooflineMs(seat.profile, binding.job.workload) + seat.profile.finishMs < expectedMs)
+          this.#doubt(binding, runs * expectedMs);
       });
     }
   }

@@ -52,7 +52,8 @@ export class Governor {
       if (seat.device.info.chip === 'host') continue;
       seat.overruns.add(+isOverrun);
       if (!isOverrun || seat.overruns.values.filter(Boolean).length < 2) continue;
-      if (performance.now() - seat.lastProbedAt >= PROBE_INTERVAL_MS) for (const binding of bindings) binding.timeNext();
+      if (performance.now() - seat.lastProbedAt >= PROBE_INTERVAL_MS)
+        for (const binding of bindings) binding.timeNext();
       this.#probe(seat);
     }
   }

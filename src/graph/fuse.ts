@@ -116,7 +116,7 @@ export class Fuser {
     if (kind !== 'reshape') return this.#startGroup(node);
     const [input] = sketch.inputs;
     this.buffered[input] = true;
-    
+
     this.#pins[input] ??= this.#pins[node];
     return undefined;
   }
@@ -192,7 +192,11 @@ export class Fuser {
 
   #isWidening(node: number): boolean {
     const { operation, dtype, inputs } = this.#sketches[node];
-    return operation.kind === 'elementwise' && operation.op === 'cast' && BYTES[dtype] > BYTES[this.#sketches[inputs[0]].dtype];
+    return (
+      operation.kind === 'elementwise' &&
+      operation.op === 'cast' &&
+      BYTES[dtype] > BYTES[this.#sketches[inputs[0]].dtype]
+    );
   }
 
   #mayJoin(node: number): boolean {

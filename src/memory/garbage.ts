@@ -3,6 +3,9 @@ import { nextTurn } from '../core/pacing.ts';
 /** More than the growth of external memory at which V8 starts a full collection. Never touched, so it costs no pages. */
 const BALLAST_BYTES = 128 * 2 ** 20;
 
+/** A busy machine can use up the patience before the collector has had a chance. */
+const LEAST_TURNS = 8;
+
 let collecting: Promise<void> | undefined;
 
 async function collect(patienceMs: number): Promise<void> {
@@ -13,7 +16,7 @@ async function collect(patienceMs: number): Promise<void> {
   // A collection that is already marking may have seen the tensors alive, and treats this newcomer as alive too.
   registry.register({}, undefined);
   const deadline = performance.now() + patienceMs;
-  while (!isCollected && performance.now() < deadline) {
+  for (let turn = 0; !isCollected && (turn < LEAST_TURNS || performance.now() < deadline); turn++) {
     new ArrayBuffer(BALLAST_BYTES);
     await nextTurn();
   }

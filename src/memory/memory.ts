@@ -28,6 +28,7 @@ export class Memory {
   readonly #finalizer = new FinalizationRegistry<Residence>((residence) => residence.free(true));
   /** The use of each device at which to look for garbage next. */
   readonly #watermarks = new WeakMap<Space, number>();
+  readonly #lent = new WeakMap<HostBuffer, Block>();
   #clock = 0;
 
   constructor(allocateHost: HostAllocator) {
@@ -39,10 +40,22 @@ export class Memory {
     return device.info.sharesHostMemory ? this.host : new Space(device, device.info.memoryBytes);
   }
 
+  /** Memory for `adopt`. Pages from the pool are already mapped, which makes filling them several times faster. */
+  allocateOwn(bytes: number): HostBuffer {
+    if (bytes < TINY_BYTES) return this.allocateHost(bytes);
+    const block = this.host.reuse(bytes) ?? (this.host.grow(bytes) as Block);
+    this.host.charge(-block.capacity);
+    const span = spanOf(block.buffer, bytes);
+    this.#lent.set(span, block);
+    return span;
+  }
+
   /** Takes over host memory that holds a tensor's values. */
   adopt(data: HostBuffer): Storage {
     const storage = new Storage(data.byteLength, data);
     storage.isWatched = true;
+    storage.ownBlock = this.#lent.get(data);
+    this.#lent.delete(data);
     if (data.byteLength >= TINY_BYTES) {
       this.residenceOf(storage).chargedTo = this.host;
       this.host.charge(data.byteLength);

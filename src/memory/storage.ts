@@ -63,6 +63,8 @@ export class Storage implements Stored {
    * to a finalizer. Tiny results have only this, and cost no bookkeeping.
    */
   own: HostBuffer | undefined;
+  /** The block behind `own`, if that came from the pool and can go back to it. */
+  ownBlock: Block | undefined = undefined;
   residence: Residence | undefined = undefined;
   /** Steps made it, so the next value of a loop's state will appear wherever those steps run. */
   isComputed = false;
@@ -93,7 +95,10 @@ export class Storage implements Stored {
 
   release(): void {
     if (--this.#owners > 0) return;
-    this.own = undefined;
+    const { ownBlock } = this;
+    this.own = this.ownBlock = undefined;
     this.residence?.free();
+    ownBlock?.space.charge(ownBlock.capacity);
+    ownBlock?.space.release(ownBlock);
   }
 }

@@ -42,8 +42,8 @@ export function runtimeFunctions(runtime: Runtime): RuntimeFunctions {
         import('../dispatch/crossovers.ts'),
       ]);
       const names = suiteNames('crossovers', operation);
-      await engine.start();
-      return paced(findCrossovers(names, await engine.fleet.openAll()));
+
+      return paced(findCrossovers(names, await engine.openAll()));
     },
     configure: (options) => runtime.configure(options),
     scope,

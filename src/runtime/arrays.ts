@@ -3,6 +3,7 @@ import { type ArrayOf, BYTES, type DType, isHalf } from '../core/dtype.ts';
 import { ArgumentError, DTypeError, ShapeError } from '../core/errors.ts';
 import type { HostAllocator, HostBuffer, HostTensor } from '../core/host-buffer.ts';
 import { checkShape, formatShape, MAX_RANK, type Shape, sizeOf } from '../core/shape.ts';
+import type { Device } from '../devices/device.ts';
 import { castNumber } from '../graph/build/elementwise.ts';
 
 export type TypedArray =
@@ -38,6 +39,9 @@ const DTYPE_OF_TAG: Readonly<Record<string, DType>> = {
   Uint8Array: 'u8',
   Uint8ClampedArray: 'u8',
 };
+
+/** Below this, waking other threads takes longer than the copy. */
+const LEAST_PARALLEL_BYTES = 2 ** 19;
 
 function isTypedArray(value: unknown): value is TypedArray {
   return ArrayBuffer.isView(value) && 'length' in value;
@@ -121,6 +125,7 @@ export function copyValues(
   requestedShape: Shape | undefined,
   requested: DType | undefined,
   allocate: HostAllocator,
+  copier?: Pick<Device, 'copyHost'>,
 ): HostTensor & { readonly finalDType: DType } {
   const found = survey(values);
   const length = sizeOf(checkShape('tensor', found.shape));
@@ -130,6 +135,11 @@ export function copyValues(
   const finalDType = requested ?? found.dtype;
   const dtype = isHalf(finalDType) ? 'f32' : finalDType;
   const data = allocate(length * BYTES[dtype]);
+  const isVerbatim = isTypedArray(values) && dtype !== 'bool' && values[Symbol.toStringTag] === ARRAY_CLASS[dtype].name;
+  if (isVerbatim && copier?.copyHost && data.byteLength >= LEAST_PARALLEL_BYTES) {
+    copier.copyHost(data, values);
+    return { dtype, shape, data, finalDType };
+  }
   const target = arrayOver(data, dtype, length);
   let at = 0;
   const copy = (part: unknown, axis: number): void => {

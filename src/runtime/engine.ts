@@ -65,7 +65,9 @@ export class Engine {
       report: hooks.report,
       admit: (seats) => this.tuner.admit([...this.fleet.seats, ...seats].filter((seat) => this.fleet.isAllowed(seat))),
     });
-    this.dispatcher = new Dispatcher(this.fleet, this.knowledge, (binding, stakeMs) => this.tuner.doubt(binding, stakeMs));
+    this.dispatcher = new Dispatcher(this.fleet, this.knowledge, (binding, stakeMs) =>
+      this.tuner.doubt(binding, stakeMs),
+    );
     this.governor = new Governor(this.fleet, this.tuner);
   }
 
@@ -95,6 +97,14 @@ export class Engine {
       this.#starting = undefined;
     });
     return this.#starting;
+  }
+
+  /** Every allowed device, open and with a measured profile. */
+  async openAll(): Promise<Seat[]> {
+    await this.start();
+    const seats = await this.fleet.openAll();
+    for (const seat of seats) if (!seat.knowledge.profile) await this.tuner.profile(seat, 'quick');
+    return seats;
   }
 
   close(): Promise<void> {

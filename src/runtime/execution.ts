@@ -3,7 +3,7 @@
  * has succeeded and the values are out, so that after a failure the same graph can run again elsewhere.
  */
 import type { HostBuffer } from '../core/host-buffer.ts';
-import { type Awaitable, andThen, inSequence, pace } from '../core/pacing.ts';
+import { type Awaitable, andThen, attempt, inSequence, nextTurn, pace } from '../core/pacing.ts';
 import type { DeviceBuffer } from '../devices/device.ts';
 import type { Decision } from '../dispatch/decision.ts';
 import type { Seat } from '../dispatch/seat.ts';
@@ -21,6 +21,18 @@ const NO_SCALARS: readonly number[] = [];
 const LEAST_DIRECT_BYTES = 1024;
 /** A result that is not kept holds on to its inputs, so they may be only this many times its size. */
 const MOST_DIRECT_RETENTION = 4;
+
+/** Drivers compile on threads of their own, so later steps need not wait for their turn. A failure recurs at launch. */
+async function compileAhead(bindings: readonly Binding[]): Promise<void> {
+  for (const binding of bindings.slice(1)) {
+    if (binding.routine || binding.station.device.info.chip === 'host') continue;
+    await nextTurn();
+    void attempt<unknown>(
+      () => binding.compile(),
+      () => undefined,
+    );
+  }
+}
 
 export class Execution {
   readonly decision: Decision;
@@ -163,6 +175,7 @@ export class Execution {
       const buffers = this.#hostBuffers(planned, output, direct);
       if (buffers) return station.device.launch(routine, buffers, scalars, this.#starting(binding, scalars));
     }
+    if (routine === undefined && !this.isCold) void compileAhead(this.decision.bindings);
     this.isCold ||= routine === undefined;
     const inputs = planned.inputs.map((input) => this.#buffers[input] as Storage);
     const launching = { station, inputs, scalars, starting: () => this.#starting(binding, scalars) };

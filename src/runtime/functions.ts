@@ -35,6 +35,11 @@ export interface RandomOptions<D extends DType> {
   readonly dtype?: D;
 }
 
+export interface PlanOptions extends Pick<WaitOptions, 'strategy'> {
+  /** Opens and measures every allowed device first, so that none is judged by an estimate. */
+  readonly everyDevice?: boolean;
+}
+
 export interface TensorFunctions {
   /** Copies a number, nested arrays or a typed array, which keeps its dtype unless one is given. */
   tensor<Values extends TensorValues>(values: Values, shape?: Shape): Tensor<InferredDType<Values>>;
@@ -61,7 +66,7 @@ export interface TensorFunctions {
   /** Computes several tensors as one graph, and leaves them on their devices. */
   ready(...tensors: readonly Tensor[]): Promise<void>;
   /** What `explain()` would say after a read, without running anything. */
-  plan(tensors: Tensor | readonly Tensor[], options?: Pick<WaitOptions, 'strategy'>): Promise<Explanation>;
+  plan(tensors: Tensor | readonly Tensor[], options?: PlanOptions): Promise<Explanation>;
 }
 
 export function tensorFunctions(engine: Engine): TensorFunctions {
@@ -97,10 +102,11 @@ export function tensorFunctions(engine: Engine): TensorFunctions {
     stack: (tensors, axis = 0) => wrap(stack(nodesOf('stack', tensors), axis)),
     ready: async (...tensors) =>
       tensors.length > 0 ? engine.evaluate(new Request(nodesOf('ready', tensors), false)) : undefined,
-    async plan(tensors, { strategy } = {}) {
+    async plan(tensors, { strategy, everyDevice } = {}) {
       const request = new Request(nodesOf('plan', [tensors].flat()), true);
       if (strategy !== undefined) checkStrategy('plan', strategy);
       request.strategy = strategy;
+      if (everyDevice) await engine.openAll();
       return explanationOf(engine, await engine.preview(request));
     },
   };

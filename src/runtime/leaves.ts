@@ -14,7 +14,7 @@ export function allocateHost({ memory }: Engine, bytes: number): HostBuffer {
   if (bytes > limitBytes)
     throw new OutOfMemoryError(`a tensor of ${bytes} bytes is over the memory limit of ${limitBytes}`);
   try {
-    return memory.allocateHost(bytes);
+    return memory.allocateOwn(bytes);
   } catch (error) {
     throw error instanceof RangeError
       ? new OutOfMemoryError(`cpu could not allocate ${bytes} bytes`, { cause: error })
@@ -32,7 +32,8 @@ export function valuesNode(
   shape: Shape | undefined,
   dtype: DType | undefined,
 ): Node {
-  const copied = copyValues(values, shape, dtype, (bytes) => allocateHost(engine, bytes));
+  const copier = engine.fleet.seats.find(({ device }) => device.copyHost)?.device;
+  const copied = copyValues(values, shape, dtype, (bytes) => allocateHost(engine, bytes), copier);
   const node = cast(hostNode(engine, copied), copied.finalDType);
   // A half is rounded once and kept, which frees the wider copy.
   node.wanted = true;

@@ -1,8 +1,10 @@
 /** One runtime: an engine with its options and listeners, and what the layers above it build on. */
-import type { HostBuffer, HostTensor } from '../core/host-buffer.ts';
+
 import { Emitter } from '../core/events.ts';
-import type { DeviceEvent } from '../dispatch/fleet.ts';
+import type { HostBuffer, HostTensor } from '../core/host-buffer.ts';
 import type { Platform } from '../devices/platform.ts';
+import type { DeviceEvent } from '../dispatch/fleet.ts';
+import { USES_BEFORE_PACKING } from '../graph/trace.ts';
 import type { Storage } from '../memory/storage.ts';
 import { Engine } from './engine.ts';
 import { Handle } from './handle.ts';
@@ -39,12 +41,23 @@ export class Runtime {
     return new Tensor(this.engine, hostNode(this.engine, host));
   }
 
+  /** For computed weights: packs them at their first use, which spares compiling kernels for the uses before. */
+  expectReuse(tensor: Tensor): void {
+    const node = Handle.nodeOf('expectReuse', tensor, this.engine);
+    const storage = node.stored as Storage | undefined;
+    while (storage && storage.productUses < USES_BEFORE_PACKING) this.engine.noteOperand(storage, node);
+  }
+
   /** The result may be the tensor's own memory, so it must not be written. */
   async toHost(tensor: Tensor, op = 'save'): Promise<HostTensor> {
     const node = Handle.nodeOf(op, tensor, this.engine);
     const { dtype, shape, byteLength } = node;
-    const own = (node.stored as Storage | undefined)?.own;
-    if (own) return { dtype, shape, data: own };
+    const storage = node.stored as Storage | undefined;
+    if (storage?.own) {
+      // The caller may still be reading it after the tensor is disposed, so it must never return to the pool.
+      storage.ownBlock = undefined;
+      return { dtype, shape, data: storage.own };
+    }
     const request = new Request([node], true);
     request.target = this.allocateHost(byteLength);
     await this.engine.evaluate(request);

@@ -99,9 +99,9 @@ async function tune(
 ): Promise<TunedStep[]> {
   const { budgetMs = DEFAULT_BUDGET_MS, signal, onProgress } = options;
   if (!(budgetMs > 0)) throw new ArgumentError(`tune: budgetMs must be above 0, not ${String(budgetMs)}`);
-  await engine.start();
+
   const jobs = tensors ? await jobsBehind(engine, tensors) : bindingsRun(engine).map(({ job }) => job);
-  const seats = await engine.fleet.openAll();
+  const seats = await engine.openAll();
   const all = seats.flatMap((seat) => jobs.map((job) => job.on(seat, true))).filter(({ candidate }) => candidate);
   const races = all.filter(
     (binding, index) => all.findIndex(({ standings }) => standings === binding.standings) === index,
@@ -109,7 +109,7 @@ async function tune(
   for (const [done, binding] of races.entries()) {
     if (signal?.aborted) break;
     const { job, station } = binding;
-    if (!station.knowledge.profile) await engine.tuner.profile(station, 'quick');
+
     const bestMs = await engine.tuner.race(binding, {
       budgetMs,
       isCancelled: () => signal?.aborted ?? false,

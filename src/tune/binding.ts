@@ -67,6 +67,7 @@ export class Binding {
   readonly #usesWinners: boolean;
   readonly #default: Candidate | undefined;
   #chosenFor: string | undefined | null = null;
+  #compiling: Promise<void> | undefined = undefined;
   #timed = 0;
   #surprises = 0;
   #untimedMs = 0;
@@ -112,21 +113,26 @@ export class Binding {
 
   compile(): Awaitable<Routine> {
     if (this.routine) return this.routine;
+    if (this.#compiling) return this.#compiling.then(() => this.compile());
     const { candidate, station } = this;
     if (!candidate) throw new DeviceError(`${station.id} has no working kernel for ${this.job.ops.join(', ')}`);
-    
+
     const compiled = (routine: Routine): Routine => {
-      
       if (candidate === this.candidate) this.routine = routine;
       return routine;
     };
-    return attempt(
-      () => andThen(station.compile(this.job.step, candidate), compiled),
-      (error) => {
-        if (!this.demote()) throw error;
-        return this.compile();
-      },
-    );
+    const start = (): Awaitable<Routine> => {
+      const routine = andThen(station.compile(this.job.step, candidate), compiled);
+      const settle = (): void => {
+        this.#compiling = undefined;
+      };
+      if (routine instanceof Promise) this.#compiling = routine.then(settle, settle);
+      return routine;
+    };
+    return attempt(start, (error) => {
+      if (!this.demote()) throw error;
+      return this.compile();
+    });
   }
 
   /** After a failure: bars a tuned winner for good and returns to the default. False if the default was serving. */
@@ -166,7 +172,8 @@ export class Binding {
     const { traits, dtype, sizes, flops, bytes } = this.job.workload;
     if (this.#timed === 0) this.#forecastMs ??= this.expectedMs;
     if (this.#timed >= FIRST_TIMINGS) model.errors.seen.add(Math.log(ms / this.expectedMs));
-    const isSurprise = Math.abs(ms - this.expectedMs) > LEAST_SURPRISE_MS && Math.abs(Math.log(ms / this.expectedMs)) > Math.LN2;
+    const isSurprise =
+      Math.abs(ms - this.expectedMs) > LEAST_SURPRISE_MS && Math.abs(Math.log(ms / this.expectedMs)) > Math.LN2;
     this.#surprises = isSurprise ? this.#surprises + 1 : 0;
     if (isSurprise) this.timeNext();
     const hasDrifted = this.#surprises >= SURPRISES_OF_DRIFT;

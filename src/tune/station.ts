@@ -1,7 +1,7 @@
 import { type Awaitable, andThen } from '../core/pacing.ts';
+import type { Device, Routine } from '../devices/device.ts';
 import type { Step } from '../graph/step.ts';
 import type { Candidate } from '../kernels/program.ts';
-import type { Device, Routine } from '../devices/device.ts';
 import type { Space } from '../memory/space.ts';
 import type { DeviceKnowledge } from './knowledge.ts';
 import { estimatedProfile, type Profile } from './profile.ts';

@@ -117,7 +117,8 @@ export class Tuner {
 
   /** A device that lost a step. Its prediction may be stale or a guess, so it is timed on scratch when that is affordable. */
   doubt(binding: Binding, stakeMs: number): void {
-    if (this.#doubts.size < MAX_HOT_STEPS || this.#doubts.has(binding)) this.#doubts.set(binding, (this.#doubts.get(binding) ?? 0) + stakeMs);
+    if (this.#doubts.size < MAX_HOT_STEPS || this.#doubts.has(binding))
+      this.#doubts.set(binding, (this.#doubts.get(binding) ?? 0) + stakeMs);
   }
 
   /** Called as work goes by, and never by a timer, so an idle process does nothing. */
@@ -212,7 +213,8 @@ export class Tuner {
   #mostDoubted(stations: readonly Station[]): Binding | undefined {
     for (const [binding, stakeMs] of this.#doubts) {
       const costMs = retimingCostMs(binding);
-      const isPossible = stations.includes(binding.station) && binding.job.workload.memoryBytes < backgroundCapOf(binding.station);
+      const isPossible =
+        stations.includes(binding.station) && binding.job.workload.memoryBytes < backgroundCapOf(binding.station);
       const isDue = isPossible && costMs <= this.#creditMs && costMs <= RETIMING_SHARE * stakeMs;
       if (isDue || !isPossible || this.#doubts.size >= MAX_HOT_STEPS) this.#doubts.delete(binding);
       if (isDue) return binding;

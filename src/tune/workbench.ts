@@ -85,7 +85,12 @@ export class Workbench {
         inputs.push(buffer);
       }
       const { buffer: output } = await this.allocate(outputBytes(step));
-      return { step, scalars: Array.from({ length: step.scalarCount }, (_, slot) => scalars[slot] ?? 1), output, inputs };
+      return {
+        step,
+        scalars: Array.from({ length: step.scalarCount }, (_, slot) => scalars[slot] ?? 1),
+        output,
+        inputs,
+      };
     });
   }
 

@@ -35,7 +35,9 @@ describe('rent or buy', () => {
   it('waits for the card when one call repays it', async () => {
     const { api, run } = simulate({ host: { gflops: 10 } });
     await run(() => api.ones([256, 256]).matmul(api.ones([256, 256])));
-    expect(await run(() => api.ones([64, 65536]).T.T.matmul(api.ones([65536, 1]).broadcastTo([65536, 4096])))).toContain('cuda:0');
+    expect(
+      await run(() => api.ones([64, 65536]).T.T.matmul(api.ones([65536, 1]).broadcastTo([65536, 4096]))),
+    ).toContain('cuda:0');
   });
 
   it('moves reused weights, though no single call repays the upload', async () => {
@@ -69,7 +71,10 @@ describe('heat', () => {
   });
 
   it('gives up a narrow lead on an elevated device', async () => {
-    const { repeat, product, sense } = await withCardInUse({ card: { gflops: 130, linkGbps: 100 }, strategy: 'latency' });
+    const { repeat, product, sense } = await withCardInUse({
+      card: { gflops: 130, linkGbps: 100 },
+      strategy: 'latency',
+    });
     sense({ chips: { 'cuda:0': { thermal: 'elevated' } } });
     expect((await repeat(5, product)).at(-1)).toBe('cpu');
   });
@@ -118,7 +123,8 @@ describe('trouble', () => {
   it('quarantines a failing device, backs off, and takes it back', async () => {
     const { run, repeat, product, card, spend, runtime } = await withCardInUse();
     const events = [];
-    for (const type of ['deviceQuarantined', 'deviceRestored']) runtime.events.on(type, (event) => events.push([event.type, event.retryMs]));
+    for (const type of ['deviceQuarantined', 'deviceRestored'])
+      runtime.events.on(type, (event) => events.push([event.type, event.retryMs]));
     card.fault = new DeviceError('simulated');
     expect(await repeat(3, product)).toEqual(['cpu', 'cpu', 'cpu']);
     spend(1100);
@@ -126,7 +132,11 @@ describe('trouble', () => {
     card.fault = undefined;
     spend(2100);
     expect((await repeat(3, product)).at(-1)).toBe('cuda:0');
-    expect(events).toEqual([['deviceQuarantined', 1000], ['deviceQuarantined', 2000], ['deviceRestored', null]]);
+    expect(events).toEqual([
+      ['deviceQuarantined', 1000],
+      ['deviceQuarantined', 2000],
+      ['deviceRestored', null],
+    ]);
   });
 
   it('moves work off a lost device, and names a tensor that was only there', async () => {
@@ -192,7 +202,10 @@ describe('predictions', () => {
   it('finds where the card overtakes the host', async () => {
     const { api } = simulate({ devices: BOTH });
     const found = await api.crossovers('matmul');
-    expect(found.map(({ data, from, to }) => [data, from, to])).toEqual([['resident', 'cpu', 'cuda:0'], ['host', 'cpu', 'cuda:0']]);
+    expect(found.map(({ data, from, to }) => [data, from, to])).toEqual([
+      ['resident', 'cpu', 'cuda:0'],
+      ['host', 'cpu', 'cuda:0'],
+    ]);
     expect(found[0].size).toBeGreaterThan(64);
     expect(found[1].size).toBeLessThan(260);
   });

@@ -60,7 +60,11 @@ function simulatedDevice(traits) {
 }
 
 /** Tests change `host` and `card` as they go. `card: null` leaves the card out. */
-export function simulate({ host: hostTraits = {}, card: cardTraits = {}, ...options }: Record<string, object | null | string | number | boolean> = {}) {
+export function simulate({
+  host: hostTraits = {},
+  card: cardTraits = {},
+  ...options
+}: Record<string, object | null | string | number | boolean> = {}) {
   const host: Record<string, unknown> = { ...HOST, ...(hostTraits as object) };
   const card: Record<string, unknown> = { ...CARD, ...(cardTraits as object) };
   const opened: unknown[] = [];
@@ -72,7 +76,8 @@ export function simulate({ host: hostTraits = {}, card: cardTraits = {}, ...opti
   const backends = cardTraits ? { cpu: opener(host), cuda: opener(card) } : { cpu: opener(host) };
   const runtime = new Runtime({ ...nodePlatform, mayHave: undefined, backends }, {}, { tuning: 'off', ...options });
   const api = runtimeFunctions(runtime);
-  const matrix = (rows: number, columns = rows) => api.tensor(new Float32Array(rows * columns).fill(1), [rows, columns]);
+  const matrix = (rows: number, columns = rows) =>
+    api.tensor(new Float32Array(rows * columns).fill(1), [rows, columns]);
 
   /** Reads what `build` makes, and says where its steps ran. Sleeps pass at once. */
   async function run(build, readOptions?) {
@@ -82,7 +87,7 @@ export function simulate({ host: hostTraits = {}, card: cardTraits = {}, ...opti
       isDone = true;
     });
     read.catch(() => {});
-    for (let turn = 0; !isDone; turn++) {
+    while (!isDone) {
       await new Promise(setImmediate);
       if (!isDone && options.powerBudgetWatts) spend(1);
     }
@@ -99,7 +104,13 @@ export function simulate({ host: hostTraits = {}, card: cardTraits = {}, ...opti
   }
 
   const sense = (conditions) => {
-    runtime.engine.dispatcher.conditions = { onBattery: false, powerConstrained: false, memoryPressure: 0, chips: {}, ...conditions };
+    runtime.engine.dispatcher.conditions = {
+      onBattery: false,
+      powerConstrained: false,
+      memoryPressure: 0,
+      chips: {},
+      ...conditions,
+    };
   };
   return { api, runtime, host, card, opened, matrix, run, repeat, sense, spend };
 }

@@ -28,7 +28,11 @@ describe('bad input', () => {
   });
 
   it('says what a named device is missing', async () => {
-    await expect(start({ devices: ['cuda:99'] }).ones([1]).data()).rejects.toMatchObject({
+    await expect(
+      start({ devices: ['cuda:99'] })
+        .ones([1])
+        .data(),
+    ).rejects.toMatchObject({
       code: 'DEVICE_UNAVAILABLE',
       message: expect.stringMatching(/^cuda:99 is not available: ./),
     });
@@ -45,19 +49,47 @@ it('prints tensors without running anything', () => {
 describe('analyze', () => {
   it('describes the finite values and counts the rest', async () => {
     const { analyze, tensor } = start();
-    const analysis = await analyze(tensor([[0, 0, 16], [Number.NaN, -Infinity, 4]]));
-    expect(analysis).toMatchObject({ sparsity: 1 / 3, nanCount: 1, infinityCount: 1, symmetric: null, min: 0, max: 16, mean: 5 });
+    const analysis = await analyze(
+      tensor([
+        [0, 0, 16],
+        [Number.NaN, -Infinity, 4],
+      ]),
+    );
+    expect(analysis).toMatchObject({
+      sparsity: 1 / 3,
+      nanCount: 1,
+      infinityCount: 1,
+      symmetric: null,
+      min: 0,
+      max: 16,
+      mean: 5,
+    });
     expect(analysis.std).toBeCloseTo(Math.sqrt(43), 12);
-    expect(analysis.histogram.filter(({ count }) => count > 0)).toEqual([{ from: 0, count: 2 }, { from: 4, count: 1 }, { from: 15, count: 1 }]);
+    expect(analysis.histogram.filter(({ count }) => count > 0)).toEqual([
+      { from: 0, count: 2 },
+      { from: 4, count: 1 },
+      { from: 15, count: 1 },
+    ]);
   });
 
   it('estimates condition numbers', async () => {
     const { analyze, tensor } = start();
-    const conditionOf = async (rows) => (await analyze(tensor(rows, undefined, 'f64'), { conditionNumber: true })).conditionNumber;
+    const conditionOf = async (rows) =>
+      (await analyze(tensor(rows, undefined, 'f64'), { conditionNumber: true })).conditionNumber;
     const hilbert = [1, 2, 3, 4, 5].map((row) => [0, 1, 2, 3, 4].map((column) => 1 / (row + column)));
     expect((await conditionOf(hilbert)) / 476_607.25).toBeCloseTo(1, 1);
-    expect(await conditionOf([[3, 0, 0], [0, 0.5, 0]])).toBeCloseTo(6, 1);
-    expect(await conditionOf([[1, 2], [2, 4]])).toBe(Infinity);
+    expect(
+      await conditionOf([
+        [3, 0, 0],
+        [0, 0.5, 0],
+      ]),
+    ).toBeCloseTo(6, 1);
+    expect(
+      await conditionOf([
+        [1, 2],
+        [2, 4],
+      ]),
+    ).toBe(Infinity);
     expect((await analyze(tensor(hilbert))).symmetric).toBe(true);
   });
 });

@@ -27,24 +27,32 @@ async function job({ tensor }, pin?: string) {
   return values.every((value) => value === 512);
 }
 
-describe.each([DeviceError, DeviceLostError, OutOfMemoryError].map((Fault) => [Fault.name, Fault]))('a %s at each device call in turn', (_, Fault) => {
-  it('costs only time while another device can serve', async () => {
-    for (let failAt = 2, isReached = true; isReached; failAt++) {
-      const { state, backends } = failing(Fault, failAt, failAt % 2 === 0);
-      const runtime = start({ threads: 1 }, backends);
-      expect(await job(runtime, 'wasm'), `call ${failAt}`).toBe(true);
-      isReached = state.calls >= failAt;
-    }
-  });
+describe.each([DeviceError, DeviceLostError, OutOfMemoryError].map((Fault) => [Fault.name, Fault]))(
+  'a %s at each device call in turn',
+  (_, Fault) => {
+    it('costs only time while another device can serve', async () => {
+      for (let failAt = 2, isReached = true; isReached; failAt++) {
+        const { state, backends } = failing(Fault, failAt, failAt % 2 === 0);
+        const runtime = start({ threads: 1 }, backends);
+        expect(await job(runtime, 'wasm'), `call ${failAt}`).toBe(true);
+        isReached = state.calls >= failAt;
+      }
+    });
 
-  it('gives the answer or a named error on the only device, and the next call works', async () => {
-    for (let failAt = 1, isReached = true; isReached; failAt++) {
-      const { state, backends } = failing(Fault, failAt, failAt % 2 === 1);
-      const runtime = start({ devices: ['wasm'], threads: 1 }, backends);
-      expect(await job(runtime).catch((error) => error instanceof RidgepointError && /injected/.test(`${error} ${error.cause}`)), `call ${failAt}`).toBe(true);
-      isReached = state.calls >= failAt;
-      state.calls = Infinity;
-      expect(await job(runtime), `after call ${failAt}`).toBe(true);
-    }
-  });
-});
+    it('gives the answer or a named error on the only device, and the next call works', async () => {
+      for (let failAt = 1, isReached = true; isReached; failAt++) {
+        const { state, backends } = failing(Fault, failAt, failAt % 2 === 1);
+        const runtime = start({ devices: ['wasm'], threads: 1 }, backends);
+        expect(
+          await job(runtime).catch(
+            (error) => error instanceof RidgepointError && /injected/.test(`${error} ${error.cause}`),
+          ),
+          `call ${failAt}`,
+        ).toBe(true);
+        isReached = state.calls >= failAt;
+        state.calls = Infinity;
+        expect(await job(runtime), `after call ${failAt}`).toBe(true);
+      }
+    });
+  },
+);

@@ -17,7 +17,11 @@ describe('fusion', () => {
       return raised.div(raised.sum(-1, { keepDims: true }));
     },
     'sub abs mean sqrt': (x, w) => x.sub(w.T).abs().mean(0).sqrt(),
-    'conv2d relu': (x, w) => x.reshape([1, 1, 8, 8]).conv2d(w.reshape([4, 1, 4, 4])).relu(),
+    'conv2d relu': (x, w) =>
+      x
+        .reshape([1, 1, 8, 8])
+        .conv2d(w.reshape([4, 1, 4, 4]))
+        .relu(),
   };
   it.each(Object.entries(CASES))('runs %s as one step', async (ops, build) => {
     const { tensor } = start();
@@ -77,7 +81,11 @@ describe('reads', () => {
     const x = start().tensor(source);
     const y = x.add(1);
     source.fill(9);
-    for (const [tensor, value] of [[x, 1], [y, 2], [y, 2]]) {
+    for (const [tensor, value] of [
+      [x, 1],
+      [y, 2],
+      [y, 2],
+    ]) {
       const values = await tensor.data();
       expect([values[4999], values.buffer.byteLength]).toEqual([value, 20_000]);
       values.fill(7);

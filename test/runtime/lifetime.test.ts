@@ -6,11 +6,20 @@ const spaceOf = ({ engine }, id) => engine.fleet.find(id).space;
 
 describe('handles', () => {
   it('keeps inputs alive for pending results and views', async () => {
-    const x = start().tensor([[1, 2], [3, 4]]);
+    const x = start().tensor([
+      [1, 2],
+      [3, 4],
+    ]);
     const [sum, view] = [x.sum(), x.T];
     x.dispose();
     x.dispose();
-    expect([await sum.item(), await view.toArray()]).toEqual([10, [[1, 3], [2, 4]]]);
+    expect([await sum.item(), await view.toArray()]).toEqual([
+      10,
+      [
+        [1, 3],
+        [2, 4],
+      ],
+    ]);
     expect(() => x.add(1)).toThrow('add: the f32 tensor of shape [2, 2] has been disposed');
     await expect(x.data()).rejects.toMatchObject({ code: 'DISPOSED' });
   });
@@ -64,7 +73,10 @@ describe.each(['cpu', 'wasm'])('memory on %s', (id) => {
     const x = await runtime.ones([MIB / 2]).ready();
     let most = 0;
     for (let size = 0; size < 2000; size++) {
-      await x.slice([0], [MIB / 4 + 16 * size]).neg().ready();
+      await x
+        .slice([0], [MIB / 4 + 16 * size])
+        .neg()
+        .ready();
       const { usedBytes, pooledBytes } = spaceOf(runtime, id);
       most = Math.max(most, usedBytes + pooledBytes);
     }

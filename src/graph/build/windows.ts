@@ -105,7 +105,10 @@ export function conv2d(x: Node, filter: Node, bias: Node | undefined, groups: nu
         ? scalar(0, wide, shape)
         : new Node(operation({ kind: 'conv', window, groups }), operands, shape, wide);
     const biased = bias ? binary('add', product, withShape(bias, [outputs, 1, 1])) : product;
-    return labelled('conv2d', cast(biased, bias ? promote(dtype, bias.dtype) : dtype), x, filter, bias);
+    const result = labelled('', cast(biased, bias ? promote(dtype, bias.dtype) : dtype), x, filter, bias);
+    // The bias may be fused into a later step, so the name goes with the product.
+    product.label = 'conv2d';
+    return result;
   });
 }
 
