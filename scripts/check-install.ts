@@ -17,7 +17,13 @@ console.log(values.join(), (await y.explain()).steps[0].device);
 const root = mkdtempSync(join(tmpdir(), 'ridgepoint-install-'));
 const env = { ...process.env, RIDGEPOINT_CACHE_DIR: join(root, 'cache'), RIDGEPOINT_DEVICES: '' };
 const run = (cwd: string, command: string, ...args: string[]): string =>
-  execFileSync(command, args, { cwd, env, encoding: 'utf8', stdio: ['ignore', 'pipe', 'inherit'], timeout: 600_000 }).trim();
+  execFileSync(command, args, {
+    cwd,
+    env,
+    encoding: 'utf8',
+    stdio: ['ignore', 'pipe', 'inherit'],
+    timeout: 600_000,
+  }).trim();
 const tool = (name: string): string => resolve('node_modules', '.bin', name);
 
 function check(name: string, device: string, ...installing: string[]): void {
@@ -33,7 +39,10 @@ function check(name: string, device: string, ...installing: string[]): void {
 }
 
 try {
-  const tarball = join(root, run('.', 'npm', 'pack', '--silent', '--pack-destination', root).split('\n').at(-1) as string);
+  const tarball = join(
+    root,
+    run('.', 'npm', 'pack', '--silent', '--pack-destination', root).split('\n').at(-1) as string,
+  );
   run('.', tool('publint'), '--strict', tarball);
   run('.', tool('attw'), '--profile', 'esm-only', tarball);
   const native = process.arch === 'x64' ? 'cpu' : 'wasm';

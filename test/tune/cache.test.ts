@@ -15,13 +15,23 @@ const scratch = () => mkdtempSync(join(tmpdir(), 'ridgepoint-cache-'));
 const IDENTITY = { kind: 'cpu', name: 'test', driver: '1', generator: 'source' };
 
 const WRITER = join(scratch(), 'writer.mjs');
-buildSync({ entryPoints: [join(import.meta.dirname, 'cache-writer.ts')], outfile: WRITER, bundle: true, platform: 'node', format: 'esm' });
-const startWriter = (...args) => spawn(process.execPath, [WRITER, ...args.map(String)], { stdio: ['ignore', 'pipe', 'inherit'] });
+buildSync({
+  entryPoints: [join(import.meta.dirname, 'cache-writer.ts')],
+  outfile: WRITER,
+  bundle: true,
+  platform: 'node',
+  format: 'esm',
+});
+const startWriter = (...args) =>
+  spawn(process.execPath, [WRITER, ...args.map(String)], { stdio: ['ignore', 'pipe', 'inherit'] });
 
 async function bucketsIn(folder: string) {
   const knowledge = new Knowledge();
   await new Cache(folderStore(folder), knowledge).load();
-  return knowledge.byIdentity(IDENTITY).buckets.entries().map(([bucket]) => bucket);
+  return knowledge
+    .byIdentity(IDENTITY)
+    .buckets.entries()
+    .map(([bucket]) => bucket);
 }
 
 describe('the cache', () => {
@@ -65,7 +75,8 @@ describe('the cache', () => {
   it.each(Object.entries(DAMAGE))('costs only retuning when it is %s', async (_, damage) => {
     const folder = scratch();
     await tuned(folder);
-    for (const name of readdirSync(folder)) writeFileSync(join(folder, name), damage(readFileSync(join(folder, name), 'utf8')));
+    for (const name of readdirSync(folder))
+      writeFileSync(join(folder, name), damage(readFileSync(join(folder, name), 'utf8')));
     expect((await tuned(folder)).triedBefore).toBe(0);
     expect((await tuned(folder)).triedBefore).toBeGreaterThan(0);
   });
@@ -92,8 +103,10 @@ describe('the cache', () => {
 
   it('is bounded', () => {
     const knowledge = new Knowledge();
-    for (let index = 0; index < 5000; index++) knowledge.byIdentity(IDENTITY).standings(`bucket ${index}`).updatedAt = 1;
-    for (let index = 0; index < 40; index++) knowledge.byIdentity({ ...IDENTITY, driver: `old ${index}` }).usedAt = -index;
+    for (let index = 0; index < 5000; index++)
+      knowledge.byIdentity(IDENTITY).standings(`bucket ${index}`).updatedAt = 1;
+    for (let index = 0; index < 40; index++)
+      knowledge.byIdentity({ ...IDENTITY, driver: `old ${index}` }).usedAt = -index;
     knowledge.byIdentity(IDENTITY).usedAt = 1;
     for (const known of knowledge.all()) known.usedAt += 100;
     const records = readSnapshot(writeSnapshot(knowledge));

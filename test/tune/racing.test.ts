@@ -10,7 +10,8 @@ function planted(plants: Record<string, { ms: number; compile?: () => void; laun
   const families = new WeakMap();
   const served: string[] = [];
   const wasm = altered('wasm', (real) => ({
-    candidates: (step) => (step.kind === 'matmul' ? Object.keys(plants).map((family) => ({ family, schedule: {} })) : real.candidates(step)),
+    candidates: (step) =>
+      step.kind === 'matmul' ? Object.keys(plants).map((family) => ({ family, schedule: {} })) : real.candidates(step),
     async compile(step, candidate) {
       plants[candidate.family]?.compile?.();
       const [first] = real.candidates(step);
@@ -46,7 +47,12 @@ const fail = (error) => () => {
 
 describe('a race', () => {
   it('serves the fastest candidate, to neighbouring shapes too', async () => {
-    const { tune, product, isRight, served } = withPlants({ usual: { ms: 4 }, slow: { ms: 9 }, fast: { ms: 1 }, fair: { ms: 2 } });
+    const { tune, product, isRight, served } = withPlants({
+      usual: { ms: 4 },
+      slow: { ms: 9 },
+      fast: { ms: 1 },
+      fair: { ms: 2 },
+    });
     expect(await tune(product())).toMatchObject([{ kernel: 'fast', speedUp: 4, candidatesTried: 4, tuning: 'tuned' }]);
     expect([await isRight(37), served.at(-1)]).toEqual([true, 'fast']);
     expect([await isRight(200), served.at(-1)]).toEqual([true, 'usual']);
@@ -65,14 +71,21 @@ describe('a race', () => {
     'fails to launch': { launch: fail(new DeviceError('planted')) },
   };
   it.each(Object.entries(WRONG))('never serves a fast candidate that %s', async (_, behaviour) => {
-    const { tune, product, isRight, exportTuning } = withPlants({ usual: { ms: 4 }, planted: { ms: 0.1, ...behaviour }, fair: { ms: 2 } });
+    const { tune, product, isRight, exportTuning } = withPlants({
+      usual: { ms: 4 },
+      planted: { ms: 0.1, ...behaviour },
+      fair: { ms: 2 },
+    });
     expect(await tune(product())).toMatchObject([{ kernel: 'fair' }]);
     expect(await isRight()).toBe(true);
     expect(await exportTuning()).toContain('"barred":["planted"]');
   });
 
   it('bars a candidate that takes the device down, and the next call works', async () => {
-    const { tune, product, isRight, exportTuning } = withPlants({ usual: { ms: 4 }, planted: { ms: 1, launch: fail(new DeviceLostError('planted')) } });
+    const { tune, product, isRight, exportTuning } = withPlants({
+      usual: { ms: 4 },
+      planted: { ms: 1, launch: fail(new DeviceLostError('planted')) },
+    });
     await expect(tune(product())).rejects.toMatchObject({ code: 'DEVICE_LOST' });
     expect(await exportTuning()).toContain('"barred":["planted"]');
     expect(await isRight()).toBe(true);
