@@ -1,5 +1,5 @@
 /** What every device that runs generated kernels shares: turning a `Program` into a routine, compiling each kernel once. */
-import { type Awaitable, andThen } from '../core/pacing.ts';
+import { type Awaitable, andThen, inSequence } from '../core/pacing.ts';
 import type { Kernel } from '../ir/kernel.ts';
 import type { Form, Launch, Program } from '../kernels/program.ts';
 import type { Routine } from './device.ts';
@@ -9,6 +9,8 @@ const RECENT_KERNELS = 512;
 
 export interface Compiler<Code> {
   compile(kernel: Kernel): Awaitable<Code>;
+  /** Set where compiling takes turns on the event loop, so that starting several at once would only lengthen each turn. */
+  readonly serial?: boolean;
   /** Runs from a finalizer, once neither the cache nor any `CompiledLaunch` can reach the code. It must not throw. */
   free?(code: Code): void;
 }
@@ -51,8 +53,9 @@ export class ProgramCache<Code> {
       });
     const compileForm = (form: Form<Program>): Awaitable<Form<CompiledProgram<Code>>> =>
       andThen(this.compile(form.maker), (maker) => ({ ...form, maker }));
-    return andThen(mapAll(program.launches, compileLaunch), (launches) =>
-      andThen(mapAll(program.forms, compileForm), (forms) => ({ launches, forms, scratch: program.scratch })),
+    const map = this.#compiler.serial ? mapInTurn : mapAll;
+    return andThen(map(program.launches, compileLaunch), (launches) =>
+      andThen(map(program.forms, compileForm), (forms) => ({ launches, forms, scratch: program.scratch })),
     );
   }
 
@@ -93,6 +96,12 @@ export class ProgramCache<Code> {
 /** The value that one of `Launch.arguments` has in a launch with these scalars. */
 export function resolveArgument(argument: Launch['arguments'][number], scalars: readonly number[]): number {
   return typeof argument === 'number' ? argument : scalars[argument.scalar];
+}
+
+function mapInTurn<T, U>(items: readonly T[], start: (item: T) => Awaitable<U>): Awaitable<U[]> {
+  const results: U[] = [];
+  const next = (index: number): unknown => andThen(start(items[index]), (result) => results.push(result));
+  return andThen(inSequence(items.length, next), () => results);
 }
 
 function mapAll<T, U>(items: readonly T[], start: (item: T) => Awaitable<U>): Awaitable<U[]> {

@@ -1,8 +1,8 @@
 /** The `cpu` device: kernels of the CPU family as x86-64 code, run in place on host memory. */
 import { totalmem } from 'node:os';
 import { bytesOf, type HostBuffer } from '../../core/host-buffer.ts';
-import { type Awaitable, andThen } from '../../core/pacing.ts';
-import { emitX86, X86_DIALECT } from '../../emit/x86/emit.ts';
+import { type Awaitable, andThen, pace, paced, runToEnd } from '../../core/pacing.ts';
+import { emitX86InSteps, X86_DIALECT } from '../../emit/x86/emit.ts';
 import type { Step } from '../../graph/step.ts';
 import { cpuRecipes } from '../../kernels/cpu/recipes.ts';
 import type { Candidate, Program, Recipe } from '../../kernels/program.ts';
@@ -10,7 +10,7 @@ import type { CpuTarget } from '../../kernels/target.ts';
 import type { Device, DeviceInfo } from '../device.ts';
 import { type HostRoutine, layOutJob } from '../host/job.ts';
 import { Runner } from '../host/runner.ts';
-import { ProgramCache } from '../programs.ts';
+import { type CompiledProgram, ProgramCache } from '../programs.ts';
 import { freeCode, HOST_CONVENTION, type NativeCode, placeCode } from './code-memory.ts';
 import { COPY_TASK_BYTES, copyProgram } from './copy.ts';
 import { allocateHost } from './host-memory.ts';
@@ -28,6 +28,8 @@ export class CpuDevice implements Device<HostBuffer, HostRoutine> {
   readonly info: DeviceInfo;
   readonly target: CpuTarget;
   readonly #programs: ProgramCache<NativeCode>;
+  /** Compiles at once, for `copyHost`. */
+  readonly #copies: ProgramCache<NativeCode>;
   readonly #runner: Runner<HostBuffer>;
   readonly #release: () => void;
   /** Measured on the last large copy. */
@@ -44,7 +46,8 @@ export class CpuDevice implements Device<HostBuffer, HostRoutine> {
       threads,
     };
     const pool = new ThreadPool(system, threads);
-    this.#programs = cacheOfNativeCode(system, vectorBytes);
+    this.#programs = cacheOfNativeCode(system, vectorBytes, inSlices);
+    this.#copies = cacheOfNativeCode(system, vectorBytes, runToEnd);
     this.#runner = new Runner(pool);
     this.#release = releaser(this.#runner, pool);
     abandoned.register(this, this.#release);
@@ -115,16 +118,30 @@ export class CpuDevice implements Device<HostBuffer, HostRoutine> {
     const tasks = byteLength < 4 * COPY_TASK_BYTES ? 0 : Math.floor(byteLength / COPY_TASK_BYTES);
     const rest = tasks * COPY_TASK_BYTES;
     bytesOf(target, rest, byteLength).set(bytesOf(source, rest, byteLength));
-    return tasks === 0 ? undefined : (this.compileProgram(copyProgram(tasks, this.target)) as HostRoutine);
+    if (tasks === 0) return undefined;
+    const compiled = this.#copies.compile(copyProgram(tasks, this.target)) as CompiledProgram<NativeCode>;
+    return layOutJob(compiled, this.target.threads);
   }
 }
 
 /** Made outside the device, like `releaser`, so that the closures do not keep it alive. */
-function cacheOfNativeCode(system: System, vectorBytes: 32 | 64): ProgramCache<NativeCode> {
+function cacheOfNativeCode(
+  system: System,
+  vectorBytes: 32 | 64,
+  drive: (emission: Generator<void, Uint8Array>) => Awaitable<Uint8Array>,
+): ProgramCache<NativeCode> {
+  const target = { vectorBytes, convention: HOST_CONVENTION };
   return new ProgramCache({
-    compile: (kernel) => placeCode(system, emitX86(kernel, { vectorBytes, convention: HOST_CONVENTION })),
+    compile: (kernel) => andThen(drive(emitX86InSteps(kernel, target)), (code) => placeCode(system, code)),
+    serial: true,
     free: (code) => freeCode(system, code),
   });
+}
+
+/** Building this kernel and the next cannot be paused, so neither shares a slice with more than its start or end. */
+function inSlices(emission: Generator<void, Uint8Array>): Awaitable<Uint8Array> {
+  const emitted = andThen(pace(), () => paced(emission));
+  return andThen(emitted, (code) => andThen(pace(), () => code));
 }
 
 function releaser(runner: Runner<HostBuffer>, pool: ThreadPool): () => Awaitable<void> {

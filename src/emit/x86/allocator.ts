@@ -10,11 +10,11 @@ import { type Bank, type Encoding, opposite } from './encodings.ts';
 import {
   type Address,
   type Branch,
+  INSTRUCTIONS_PER_PAUSE,
   isAddress,
   type Loop,
   type Node,
   type Operation,
-  sourcesOf,
   Virtual,
 } from './machine.ts';
 import { BANKS, type Placement, type RegisterFile } from './register-file.ts';
@@ -57,19 +57,26 @@ export class Allocator {
   }
 
   /** Returns whether control can reach the end of the block. */
-  emit(nodes: readonly Node[]): boolean {
-    for (const node of nodes) {
-      this.#file.position++;
-      if (node.kind === 'loop') this.#loop(node);
-      else if (node.kind === 'branch') this.#branch(node);
+  *emit(nodes: readonly Node[]): Generator<void, boolean> {
+    for (let index = 0; index < nodes.length; index++) {
+      const node = nodes[index];
+      if (++this.#file.position % INSTRUCTIONS_PER_PAUSE === 0) yield;
+      if (node.kind === 'loop') yield* this.#loop(node);
+      else if (node.kind === 'branch') yield* this.#branch(node);
       else if (node.kind === 'break') this.#break();
-      else if (node.encoding) this.#instruction(node, node.encoding);
-      else this.#move(node);
+      else this.#operation(node);
     }
     return nodes.at(-1)?.kind !== 'break';
   }
 
-  #loop(loop: Loop): void {
+  #operation(operation: Operation): void {
+    if (operation.discards) for (const variable of operation.discards) this.#file.release(variable);
+    this.#inUse = operation.sources;
+    if (operation.encoding) this.#instruction(operation, operation.encoding);
+    else this.#move(operation);
+  }
+
+  *#loop(loop: Loop): Generator<void> {
     const file = this.#file;
     const reserved = { general: 0, vector: 0, mask: 0 };
     for (const bank of BANKS) {
@@ -83,7 +90,7 @@ export class Allocator {
     if (loop.skipIf !== undefined) this.#assembler.jumpIf(loop.skipIf, exit);
     if (!loop.body.some((node) => node.kind === 'loop')) this.#assembler.align(LOOP_ALIGNMENT);
     const top = this.#assembler.bind();
-    this.emit(loop.body);
+    yield* this.emit(loop.body);
     file.arrange(header, loop.end);
     this.#assembler.jumpIf(loop.repeatIf, top);
     this.#assembler.bind(exit);
@@ -117,19 +124,19 @@ export class Allocator {
     this.#assembler.jump(this.#open.exit);
   }
 
-  #branch(branch: Branch): void {
+  *#branch(branch: Branch): Generator<void> {
     const file = this.#file;
     const [entry, join] = [file.placement(0), this.#expect(branch)];
     const [otherwise, end] = [new Label(), new Label()];
     this.#assembler.jumpIf(opposite(branch.condition), otherwise);
-    if (this.emit(branch.taken)) {
+    if (yield* this.emit(branch.taken)) {
       file.arrange(join, branch.end);
       if (branch.otherwise.length > 0) this.#assembler.jump(end);
     }
     this.#assembler.bind(otherwise);
     if (branch.otherwise.length > 0) {
       file.assume(entry);
-      if (this.emit(branch.otherwise)) file.arrange(join, branch.end);
+      if (yield* this.emit(branch.otherwise)) file.arrange(join, branch.end);
     }
     this.#assembler.bind(end);
     file.position++;
@@ -138,8 +145,8 @@ export class Allocator {
 
   #move(operation: Operation): void {
     const file = this.#file;
-    const [variable, value] = [operation.result as Virtual, operation.rm as Virtual];
-    this.#inUse = [value];
+    const variable = operation.result as Virtual;
+    const value = operation.rm as Virtual;
     file.release(variable);
     let { register } = value;
     if (!this.#vacates(value, operation)) {
@@ -152,7 +159,6 @@ export class Allocator {
   #instruction(operation: Operation, given: Encoding): void {
     const file = this.#file;
     const { result, mask, size } = operation;
-    this.#inUse = sourcesOf(operation);
     const form = this.#chooseForm(operation, given);
     const { encoding } = form;
     const writes = result ? encoding.writes : undefined;
@@ -188,6 +194,7 @@ export class Allocator {
     }
     if (!encoding.forms || !reg) return { encoding, reg, vvvv, rm };
     const wanted = operation.result?.hint?.preferred;
+    if (reg.register === wanted && this.#vacates(reg, operation)) return { encoding, reg, vvvv, rm };
     const dying = [reg, vvvv, rm].filter((source) => source instanceof Virtual && this.#vacates(source, operation));
     const factor = ((dying as Virtual[]).find((source) => source.register === wanted) ?? dying[0] ?? reg) as Virtual;
     if (factor === reg) return { encoding, reg, vvvv, rm };
@@ -200,8 +207,13 @@ export class Allocator {
   #operand(operand: Virtual | Address | undefined, encoding: Encoding): number | Memory {
     if (isAddress(operand)) {
       const { scale, displacement, broadcast } = operand;
-      const [base, index] = [this.#inRegister(operand.base), this.#inRegister(operand.index)];
-      return { base, index, scale, displacement, broadcast };
+      return {
+        base: this.#inRegister(operand.base),
+        index: this.#inRegister(operand.index),
+        scale,
+        displacement,
+        broadcast,
+      };
     }
     return operand?.register === NONE && !encoding.registerOnly ? this.#file.home(operand) : this.#inRegister(operand);
   }

@@ -4,6 +4,7 @@
  *
  *     lower/ → recorder (hoists, shares) → peephole → liveness → allocator → assembler
  */
+import { runToEnd } from '../../core/pacing.ts';
 import type { Dialect } from '../../ir/builder.ts';
 import type { Kernel } from '../../ir/kernel.ts';
 import { Allocator } from './allocator.ts';
@@ -24,11 +25,18 @@ export interface X86Target {
 }
 
 /** The entry point is the first byte, which has to lie at a multiple of 64. */
-export function emitX86(kernel: Kernel, { vectorBytes, convention }: X86Target): Uint8Array {
-  const { nodes, parameters, streams } = lowerKernel(kernel, vectorBytes);
+export function emitX86(kernel: Kernel, target: X86Target): Uint8Array {
+  return runToEnd(emitX86InSteps(kernel, target));
+}
+
+/** The same with pauses, since a large kernel can take tens of milliseconds before this code is itself compiled. */
+export function* emitX86InSteps(kernel: Kernel, { vectorBytes, convention }: X86Target): Generator<void, Uint8Array> {
+  const { nodes, parameters, streams } = yield* lowerKernel(kernel, vectorBytes);
   dropDeadCode(nodes);
   foldLoads(nodes, vectorBytes === 64);
+  yield;
   analyseLiveness(nodes);
+  yield;
 
   const assembler = new Assembler();
   const file = new RegisterFile(assembler, vectorBytes);
@@ -39,7 +47,7 @@ export function emitX86(kernel: Kernel, { vectorBytes, convention }: X86Target):
   const prologue = new Label();
   assembler.jump(prologue);
   const body = assembler.bind();
-  new Allocator(assembler, file).emit(nodes);
+  yield* new Allocator(assembler, file).emit(nodes);
   const frame = {
     general: convention.savedGeneral.filter((register) => file.touched.general & (1 << register)),
     vectors: convention.savedVectors.filter((register) => file.touched.vector & (1 << register)),

@@ -3,7 +3,7 @@
  * its first write to its last use, or to the end of a loop that uses it and began after that write.
  */
 import type { Bank } from './encodings.ts';
-import { type Branch, type Loop, type Node, type Operation, sourcesOf, type Virtual } from './machine.ts';
+import type { Branch, Loop, Node, Operation, Virtual } from './machine.ts';
 
 /** The guessed rounds of an inner loop, and share of rounds that take a branch. */
 const LOOP_WEIGHT = 8;
@@ -20,7 +20,8 @@ export function analyseLiveness(nodes: readonly Node[]): void {
 class Liveness {
   #position = 0;
   /** Where the current run of straight code began. */
-  #straightFrom = 0;
+  #straightFrom = 1;
+  #firstOfRun: Operation | undefined;
   readonly #regions: (Loop | Branch)[] = [];
   readonly #openLoops: { loop: Loop; weight: number }[] = [];
   readonly #loops: Loop[] = [];
@@ -33,7 +34,7 @@ class Liveness {
     for (const node of nodes) {
       this.#position++;
       if (node.kind === 'operation') this.#operation(node, weight);
-      else if (node.kind === 'break') this.#straightFrom = this.#position;
+      else if (node.kind === 'break') this.#straightFrom = this.#position + 1;
       else this.#region(node, weight);
     }
     this.#straightFrom = this.#position + 1;
@@ -65,7 +66,8 @@ class Liveness {
   }
 
   #region(region: Loop | Branch, weight: number): void {
-    region.start = this.#straightFrom = this.#position;
+    region.start = this.#position;
+    this.#straightFrom = this.#position + 1;
     this.#regions.push(region);
     if (region.kind === 'loop') {
       this.#loops.push(region);
@@ -79,10 +81,12 @@ class Liveness {
     }
     this.#regions.pop();
     region.end = ++this.#position;
+    this.#straightFrom = this.#position + 1;
   }
 
   #operation(operation: Operation, weight: number): void {
-    for (const source of sourcesOf(operation)) {
+    if (this.#position === this.#straightFrom) this.#firstOfRun = operation;
+    for (const source of operation.sources) {
       source.reads.push(this.#position);
       if (source.mutable) this.#lastReader.set(source, operation);
       this.#touch(source, source.words ? weight * CONSTANT_WEIGHT : weight);
@@ -101,12 +105,18 @@ class Liveness {
 
   #overwrite(variable: Virtual): void {
     for (const region of this.#regions) region.assigned.add(variable);
+    const lastUse = variable.end;
     const reader = this.#lastReader.get(variable);
-    const from = variable.reads[variable.reads.length - 1];
-    if (!reader || from < this.#straightFrom) return;
-    reader.releases = [...(reader.releases ?? []), variable];
-    this.#gaps.push({ bank: variable.bank, from, to: this.#position });
     this.#lastReader.delete(variable);
+    if (lastUse < this.#straightFrom && this.#firstOfRun) {
+      this.#firstOfRun.discards ??= [];
+      this.#firstOfRun.discards.push(variable);
+      this.#gaps.push({ bank: variable.bank, from: this.#straightFrom, to: this.#position });
+    } else if (reader) {
+      reader.releases ??= [];
+      reader.releases.push(variable);
+      this.#gaps.push({ bank: variable.bank, from: lastUse, to: this.#position });
+    }
   }
 
   #touch(virtual: Virtual, weight: number): void {

@@ -81,11 +81,15 @@ export interface Operation {
   readonly mask: Virtual | undefined;
   readonly zeroing: boolean;
   readonly immediate: number;
+  /** Every register that it reads. */
+  sources: readonly Virtual[];
   readonly madeAt: number;
   /** Memory and addresses are the same for all operations of one epoch. */
   readonly epoch: number;
   /** Variables that it reads for the last time before they are written again. */
   releases: Virtual[] | undefined;
+  /** On the first of a run of straight code: the variables that the run writes before it reads them. */
+  discards: Virtual[] | undefined;
 }
 
 interface Region {
@@ -114,6 +118,9 @@ export interface Branch extends Region {
   readonly taken: Node[];
   readonly otherwise: Node[];
 }
+
+/** Passes over the code are generators, which pause this often so that their driver can let other work run. */
+export const INSTRUCTIONS_PER_PAUSE = 64;
 
 export type Node = Operation | Loop | Branch | { readonly kind: 'break' };
 

@@ -19,7 +19,7 @@ export function dropDeadCode(nodes: Node[], flagsReadAfter = false): void {
       const { result, encoding } = node;
       if (result ? !result.mutable && result.readCount === 0 : encoding?.role === 'flags' && !flagsRead) continue;
       flagsRead = encoding?.role === 'conditional';
-      for (const source of sourcesOf(node)) source.readCount++;
+      for (const source of node.sources) source.readCount++;
       const overwritten = encoding ? node[encoding.writes] : node.rm;
       if (result && overwritten instanceof Virtual) overwritten.hint ??= result.mutable ? result : result.hint;
     }
@@ -42,6 +42,7 @@ export function foldLoads(nodes: Node[], broadcasts: boolean): void {
       const swapped = !direct && encoding.commutes && vvvv ? takeLoad(vvvv, node, encoding, broadcasts) : undefined;
       if (swapped) node.vvvv = rm;
       node.rm = direct ?? swapped ?? rm;
+      if (node.rm !== rm) node.sources = sourcesOf(node);
     }
   }
   let kept = 0;

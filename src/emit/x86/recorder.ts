@@ -16,6 +16,7 @@ interface Block {
 export class Recorder {
   readonly #blocks: Block[] = [{ nodes: [], floor: 0, known: new Map() }];
   readonly #constants = new Map<string, Virtual>();
+  readonly #integers = new Map<number, Virtual>();
   #clock = 0;
   #epoch = 0;
 
@@ -52,8 +53,13 @@ export class Recorder {
   }
 
   integer(value: number): Virtual {
-    const constant = this.constant('general', 8, wordsOf(value));
-    constant.integer = value;
+    let constant = this.#integers.get(value);
+    if (!constant) {
+      constant = this.virtual('general', 8);
+      constant.words = wordsOf(value);
+      constant.integer = value;
+      this.#integers.set(value, constant);
+    }
     return constant;
   }
 
@@ -71,7 +77,7 @@ export class Recorder {
     }
     const result = this.virtual(encoding.bank, encoding.bank === 'vector' ? size : 8);
     result.level = level;
-    result.origin = this.#record(level, encoding, size, fields, result);
+    result.origin = this.#record(level, encoding, size, fields, sources, result);
     if (shared) this.#blocks[level].known.set(key, result);
     return result;
   }
@@ -88,7 +94,7 @@ export class Recorder {
   /** A store, a prefetch, or a comparison for the very next operation, loop or branch. */
   effect(encoding: Encoding, size: number, fields: Fields): void {
     if (encoding.role !== 'flags' && encoding !== X86.prefetcht0) this.#epoch++;
-    this.#record(this.level, encoding, size, fields, undefined);
+    this.#record(this.level, encoding, size, fields, sourcesOf(fields));
   }
 
   variable(initial: Virtual, bytes: number = initial.bytes): Virtual {
@@ -102,7 +108,7 @@ export class Recorder {
   assign(variable: Virtual, value: Virtual): void {
     if (variable === value) return;
     if (variable.bank === 'general') this.#epoch++;
-    this.#record(this.level, undefined, variable.bytes, { rm: value }, variable);
+    this.#record(this.level, undefined, variable.bytes, { rm: value }, [value], variable);
     variable.changedAt = this.#clock++;
   }
 
@@ -114,24 +120,24 @@ export class Recorder {
   /** The operation that made this register, if repeating it here would give the same value. */
   originOf({ origin }: Virtual): Operation | undefined {
     if (!origin || (origin.encoding !== X86.lea && isAddress(origin.rm) && origin.epoch !== this.#epoch)) return;
-    return this.unchangedSince(origin.madeAt, origin) ? origin : undefined;
+    return this.unchangedSince(origin.madeAt, origin.sources) ? origin : undefined;
   }
 
-  unchangedSince(time: number, fields: Fields): boolean {
-    return sourcesOf(fields).every((source) => source.changedAt < time);
+  unchangedSince(time: number, sources: readonly Virtual[]): boolean {
+    for (let position = 0; position < sources.length; position++) if (sources[position].changedAt >= time) return false;
+    return true;
   }
 
   /** `guard` and `body` each set the flags last, and return the condition to skip the loop or to repeat it. */
-  loop(changing: readonly Virtual[], guard: () => number | undefined, body: () => number): void {
+  *loop(changing: readonly Virtual[], guard: () => number | undefined, body: Generator<void, number>): Generator<void> {
     const levels = changing.map((variable) => variable.level);
     for (const variable of changing) {
       variable.level = this.level + 1;
       variable.changedAt = this.#clock++;
     }
-    let repeatIf = 0;
-    const nodes = this.#nested(this.#blocks[this.level].floor, () => {
-      repeatIf = body();
-    });
+    this.#open(this.#blocks[this.level].floor);
+    const repeatIf = yield* body;
+    const nodes = this.closeBlock();
     for (const [position, variable] of changing.entries()) variable.level = levels[position];
     const skipIf = guard();
     const pressure = { general: 0, vector: 0, mask: 0 };
@@ -147,28 +153,51 @@ export class Recorder {
     });
   }
 
-  branch(condition: number, whenTrue: () => void, whenFalse: () => void = () => {}): void {
-    const taken = this.#nested(this.level + 1, whenTrue);
-    const otherwise = this.#nested(this.level + 1, whenFalse);
-    const region = { start: 0, end: 0, assigned: new Set<Virtual>() };
-    this.#blocks[this.level].nodes.push({ kind: 'branch', condition, taken, otherwise, ...region });
+  /** Starts one side of a branch. */
+  openSide(): void {
+    this.#open(this.level + 1);
+  }
+
+  closeBlock(): Node[] {
+    this.#epoch++;
+    return (this.#blocks.pop() as Block).nodes;
+  }
+
+  side(generate: () => void): Node[] {
+    this.openSide();
+    generate();
+    return this.closeBlock();
+  }
+
+  branch(condition: number, taken: Node[], otherwise: Node[] = []): void {
+    this.#blocks[this.level].nodes.push({
+      kind: 'branch',
+      condition,
+      taken,
+      otherwise,
+      start: 0,
+      end: 0,
+      assigned: new Set(),
+    });
   }
 
   break(): void {
     this.#blocks[this.level].nodes.push({ kind: 'break' });
   }
 
-  #nested(floor: number, generate: () => void): Node[] {
-    const nodes: Node[] = [];
+  #open(floor: number): void {
     this.#epoch++;
-    this.#blocks.push({ nodes, floor, known: new Map() });
-    generate();
-    this.#blocks.pop();
-    this.#epoch++;
-    return nodes;
+    this.#blocks.push({ nodes: [], floor, known: new Map() });
   }
 
-  #record(level: number, encoding: Encoding | undefined, size: number, fields: Fields, result?: Virtual): Operation {
+  #record(
+    level: number,
+    encoding: Encoding | undefined,
+    size: number,
+    fields: Fields,
+    sources: readonly Virtual[],
+    result?: Virtual,
+  ): Operation {
     const operation: Operation = {
       kind: 'operation',
       encoding,
@@ -180,9 +209,11 @@ export class Recorder {
       mask: fields.mask,
       zeroing: fields.zeroing ?? false,
       immediate: fields.immediate ?? 0,
+      sources,
       madeAt: ++this.#clock,
       epoch: this.#epoch,
       releases: undefined,
+      discards: undefined,
     };
     this.#blocks[level].nodes.push(operation);
     return operation;

@@ -39,7 +39,7 @@ describe.runIf(canRun(32))('the cpu device', () => {
   ])('finishes each launch before the next, with %s', async (_, overrides) => {
     const device = open(overrides);
     for (const tasks of [1, 2, 6, 7, 8, 101]) {
-      const routine = compile(device, rotate(tasks, [0, 1, 2], 3000), rotate(tasks, [1, 0, 2], 0, 3));
+      const routine = await compile(device, rotate(tasks, [0, 1, 2], 3000), rotate(tasks, [1, 0, 2], 0, 3));
       const buffers = arrays(tasks);
       for (let round = 1; round <= 100; round++) {
         await device.launch(routine, buffers, []);
@@ -54,23 +54,24 @@ describe.runIf(canRun(32))('the cpu device', () => {
   it('lets timers and tiny work run during a long launch, and waits for it to close', async () => {
     const device = open();
     const [long, tiny] = [arrays(64), arrays(1)];
+    const brief = await compile(device, rotate(1, [0, 1, 2]));
     let done = false;
-    const running = device.launch(compile(device, rotate(64, [0, 1, 2], 2e7)), long, []).then(() => {
+    const running = device.launch(await compile(device, rotate(64, [0, 1, 2], 2e7)), long, []).then(() => {
       done = true;
     });
     await sleep(0);
-    expect(device.launch(compile(device, rotate(1, [0, 1, 2])), tiny, [])).toBeUndefined();
+    expect(device.launch(brief, tiny, [])).toBeUndefined();
     expect([done, tiny[0][0]]).toEqual([false, 1]);
     await device.close();
     expect([...long[0]]).toEqual(Array(64).fill(1));
     expect(new Set(long[2]).size).toBeGreaterThan(1);
-    expect(() => device.launch(compile(device, rotate(1, [0, 1, 2])), tiny, [])).toThrow(DeviceLostError);
+    expect(() => device.launch(brief, tiny, [])).toThrow(DeviceLostError);
     await running;
   }, 30_000);
 
   it('hands a launch to the background when it outlasts its forecast', async () => {
     const device = open();
-    const [routine, buffers] = [compile(device, rotate(2000, [0, 1, 2], 2e5)), arrays(2000)];
+    const [routine, buffers] = [await compile(device, rotate(2000, [0, 1, 2], 2e5)), arrays(2000)];
     routine.expectedMs = 0.1;
     const running = device.launch(routine, buffers, []);
     expect(running).toBeInstanceOf(Promise);
@@ -83,8 +84,8 @@ describe.runIf(canRun(32))('the cpu device', () => {
     'has no writable code, and threads that sleep when idle and end on closing',
     async () => {
       const device = open();
-      const routine = compile(device, rotate(THREADS, [0, 1, 2]));
-      await device.launch(compile(device, rotate(1, [0, 1, 2])), arrays(1e4), []);
+      const routine = await compile(device, rotate(THREADS, [0, 1, 2]));
+      await device.launch(await compile(device, rotate(1, [0, 1, 2])), arrays(1e4), []);
       const before = readdirSync('/proc/self/task');
       await device.launch(routine, arrays(THREADS), []);
       const started = () => readdirSync('/proc/self/task').filter((id) => !before.includes(id));
@@ -129,7 +130,7 @@ describe.runIf(canRun(32))('the cpu device', () => {
     const buffer = device.allocate(far + 2);
     bytesOf(buffer, far).set([41, 0]);
     await device.launch(
-      compile(device, { key: 'far', build, buffers: [0], arguments: [far + 1], groups: [1] }),
+      await compile(device, { key: 'far', build, buffers: [0], arguments: [far + 1], groups: [1] }),
       [buffer],
       [],
     );

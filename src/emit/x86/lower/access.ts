@@ -97,7 +97,11 @@ function storeBytes(code: Lowering, rm: Address, reg: Virtual, bytes: number, st
   // A non-temporal store faults unless it is aligned, which the IR does not promise.
   code.streams = true;
   code.effect(X86.testImmediate, 4, { rm: code.unary(X86.lea, 8, rm), immediate: bytes - 1 });
-  code.branch(CONDITION.eq, () => code.effect(X86.vmovntps, bytes, { reg, rm }), store);
+  code.branch(
+    CONDITION.eq,
+    code.side(() => code.effect(X86.vmovntps, bytes, { reg, rm })),
+    code.side(store),
+  );
 }
 
 /** The bytes accessed, if they are known and one plain instruction covers exactly those; otherwise 0. */
@@ -123,7 +127,7 @@ function eachLane(
   };
   if (count.integer === undefined) {
     compare(code, count, code.integer(lane));
-    code.branch(CONDITION.gt, fromHere);
+    code.branch(CONDITION.gt, code.side(fromHere));
   } else {
     fromHere();
   }

@@ -113,6 +113,9 @@ export function elementAddress(
     terms.push(code.integer(constant));
     constant = 0;
   }
+  const changing = terms.filter((term) => code.levelOf(term) === code.level);
+  // Splitting would only trade the sum that is there already for several new ones.
+  if (changing.length > 1 && constant === offset) return addressAt(buffer, constant * scale, index, scale);
   terms.sort((a, b) => code.levelOf(a) - code.levelOf(b) || a.id - b.id);
   let base = buffer;
   let varying: Virtual | undefined;

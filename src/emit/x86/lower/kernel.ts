@@ -1,7 +1,7 @@
 /** Walks a kernel, and hands each instruction to the lowering for its kind. */
 import { blocksOf, type Instruction, type Kernel, type Operand } from '../../../ir/kernel.ts';
 import { CONDITION, X86 } from '../encodings.ts';
-import { type Address, addressAt, type Node, type Virtual } from '../machine.ts';
+import { type Address, addressAt, INSTRUCTIONS_PER_PAUSE, type Node, type Virtual } from '../machine.ts';
 import { addressOf, lowerLoad, lowerStore } from './access.ts';
 import { lowerFloat, lowerInteger } from './arithmetic.ts';
 import { type Compute, Lowering, laneBytes, sizeOf, unsupported, vectorSize } from './context.ts';
@@ -30,25 +30,21 @@ export interface LoweredKernel {
   readonly streams: boolean;
 }
 
-export function lowerKernel(kernel: Kernel, vectorBytes: number): LoweredKernel {
+export function* lowerKernel(kernel: Kernel, vectorBytes: number): Generator<void, LoweredKernel> {
   const code = new Lowering(vectorBytes);
   const [block, task, thread] = [0, 1, 2].map(() => code.virtual('general', 8));
   const field = (position: number): Address => addressAt(block, 8 * position);
   for (const { slot } of kernel.buffers) code.buffers.push(code.unary(X86.vcvttsd2si, 16, field(slot)));
   for (const instruction of kernel.body) {
     if (instruction.kind === 'argument') {
-      code.values[instruction.result.id] = lowerArgument(
-        code,
-        instruction.result,
-        field(kernel.buffers.length + instruction.slot),
-      );
+      const { result, slot } = instruction;
+      code.values[result.id] = lowerArgument(code, result, field(kernel.buffers.length + slot));
     } else if (instruction.kind === 'builtin') {
       const { result, name } = instruction;
       code.values[result.id] = name === 'groupX' ? task : name === 'thread' ? thread : code.integer(0);
-    } else {
-      lowerInstruction(code, instruction);
     }
   }
+  yield* lowerBlock(code, kernel.body);
   return { nodes: code.nodes, parameters: [block, task, thread], streams: code.streams };
 }
 
@@ -59,8 +55,25 @@ function lowerArgument(code: Lowering, { type }: Operand, field: Address): Virtu
   return type === 'index' ? integer : code.unary(X86.vmovd, 16, integer);
 }
 
-function lowerBlock(code: Lowering, block: readonly Instruction[]): void {
-  for (const instruction of block) lowerInstruction(code, instruction);
+function* lowerBlock(code: Lowering, block: readonly Instruction[]): Generator<void> {
+  for (let position = 0; position < block.length; position++) {
+    const instruction = block[position];
+    if (position % INSTRUCTIONS_PER_PAUSE === 0) yield;
+    if (instruction.kind === 'loop') {
+      yield* lowerLoop(code, instruction);
+    } else if (instruction.kind === 'branch') {
+      const condition = testBool(code, instruction.condition);
+      code.branch(condition, yield* lowerSide(code, instruction.taken), yield* lowerSide(code, instruction.otherwise));
+    } else {
+      lowerInstruction(code, instruction);
+    }
+  }
+}
+
+function* lowerSide(code: Lowering, block: readonly Instruction[]): Generator<void, Node[]> {
+  code.openSide();
+  yield* lowerBlock(code, block);
+  return code.closeBlock();
 }
 
 function lowerInstruction(code: Lowering, instruction: Instruction): void {
@@ -83,23 +96,11 @@ function lowerInstruction(code: Lowering, instruction: Instruction): void {
     case 'assign':
       code.assign(code.value(instruction.variable), valueFor(code, instruction.variable, instruction.value));
       break;
-    case 'loop':
-      lowerLoop(code, instruction);
-      break;
     case 'break':
       code.break();
       break;
-    case 'branch':
-      code.branch(
-        testBool(code, instruction.condition),
-        () => lowerBlock(code, instruction.taken),
-        () => lowerBlock(code, instruction.otherwise),
-      );
-      break;
-    case 'barrier':
-      break;
-    default:
-      throw new TypeError(`x86: cannot emit this ${instruction.kind}`);
+    case 'intrinsic':
+      throw new TypeError(`x86: cannot emit the intrinsic ${instruction.name}`);
   }
 }
 
@@ -116,7 +117,7 @@ function valueFor(code: Lowering, variable: Operand, value: Operand): Virtual {
   return variable.lanes === 1 ? asBit(code, value) : asMask(code, value, widthOf(code, variable));
 }
 
-function lowerLoop(code: Lowering, loop: Extract<Instruction, { kind: 'loop' }>): void {
+function lowerLoop(code: Lowering, loop: Extract<Instruction, { kind: 'loop' }>): Generator<void> {
   const [end, step] = [code.value(loop.end), code.value(loop.step)];
   const counter = code.variable(code.value(loop.start));
   code.values[loop.counter.id] = counter;
@@ -128,12 +129,13 @@ function lowerLoop(code: Lowering, loop: Extract<Instruction, { kind: 'loop' }>)
     compare(code, counter, end);
     return CONDITION.ge;
   };
-  code.loop([...changing], guard, () => {
-    lowerBlock(code, loop.body);
+  function* body(): Generator<void, number> {
+    yield* lowerBlock(code, loop.body);
     code.assign(counter, add(code, counter, step));
     compare(code, counter, end);
     return CONDITION.lt;
-  });
+  }
+  return code.loop([...changing], guard, body());
 }
 
 /** Finds the variables declared so far that the block assigns. */

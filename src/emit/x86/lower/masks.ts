@@ -5,7 +5,7 @@
  */
 import type { Operand } from '../../../ir/kernel.ts';
 import { CONDITION, type Encoding, FLOAT, onCondition, opposite, X86 } from '../encodings.ts';
-import type { Fields, Virtual } from '../machine.ts';
+import { type Fields, sourcesOf, type Virtual } from '../machine.ts';
 import { type Compute, formFor, type Lowering, laneBytes, sequence, sizeOf, vectorSize } from './context.ts';
 import { comparisonOf } from './indices.ts';
 import { broadcast, highWords } from './lanes.ts';
@@ -56,7 +56,7 @@ export function asBit(code: Lowering, operand: Operand): Virtual {
 export function testBool(code: Lowering, operand: Operand): number {
   const bit = asBit(code, operand);
   const comparison = code.comparisons.get(bit);
-  if (comparison && bit.origin && code.unchangedSince(bit.origin.madeAt, comparison.fields)) {
+  if (comparison && bit.origin && code.unchangedSince(bit.origin.madeAt, sourcesOf(comparison.fields))) {
     code.effect(comparison.encoding, 8, comparison.fields);
     return comparison.condition;
   }
@@ -109,7 +109,7 @@ function invert(code: Lowering, bool: Virtual): Virtual {
   if (bool.bank === 'mask') return code.unary(X86.knotw, 16, bool);
   if (bool.bank === 'vector') return combine(code, 'xor', bool, code.vector(bool.bytes, [-1]));
   const comparison = code.comparisons.get(bool);
-  return comparison && bool.origin && code.unchangedSince(bool.origin.madeAt, comparison.fields)
+  return comparison && bool.origin && code.unchangedSince(bool.origin.madeAt, sourcesOf(comparison.fields))
     ? flagToBit(code, comparison.encoding, comparison.fields, opposite(comparison.condition))
     : code.unary(X86.not, 8, bool);
 }
