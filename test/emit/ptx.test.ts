@@ -1,4 +1,5 @@
 import { describe, expect, it } from 'vitest';
+import { runToEnd } from '../../src/core/pacing.ts';
 import { emitPtx } from '../../src/emit/ptx/emit.ts';
 import { Builder } from '../../src/ir/builder.ts';
 import { fromHalf, toHalf } from '../../src/ir/halves.ts';
@@ -78,13 +79,13 @@ describe('PTX', () => {
     const builder = builderOf(32);
     const data = builder.buffer('f32', true);
     builder.store(data, 0, builder.load(data, 0).mul(3).add(1));
-    expect(emitPtx(builder.finish('unfused'), 'sm_80').text).toMatch(/mul\.rn\.f32.*\n.*add\.rn\.f32/);
+    expect(runToEnd(emitPtx(builder.finish('unfused'), 'sm_80')).text).toMatch(/mul\.rn\.f32.*\n.*add\.rn\.f32/);
   });
 
   it('aligns each shared array for vector accesses', () => {
     const builder = builderOf(32);
     builder.shared('u8', 3);
     builder.shared('f32', 5);
-    expect(emitPtx(builder.finish('shared'), 'sm_80').sharedBytes).toBe(16 + 32);
+    expect(runToEnd(emitPtx(builder.finish('shared'), 'sm_80')).sharedBytes).toBe(16 + 32);
   });
 });

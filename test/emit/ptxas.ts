@@ -2,6 +2,7 @@ import { spawnSync } from 'node:child_process';
 import { mkdtempSync, rmSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
+import { runToEnd } from '../../src/core/pacing.ts';
 import { emitPtx } from '../../src/emit/ptx/emit.ts';
 import type { Architecture } from '../../src/emit/ptx/writer.ts';
 import type { Kernel } from '../../src/ir/kernel.ts';
@@ -12,7 +13,7 @@ export const hasPtxas = spawnSync('ptxas', ['--version']).status === 0;
 export function assemble(kernel: Kernel, architecture: Architecture): string {
   const folder = mkdtempSync(join(tmpdir(), 'ridgepoint-ptx-'));
   try {
-    writeFileSync(join(folder, 'kernel.ptx'), emitPtx(kernel, architecture).text);
+    writeFileSync(join(folder, 'kernel.ptx'), runToEnd(emitPtx(kernel, architecture)).text);
     // Recent toolkits still read PTX for old cards, but no longer generate their machine code.
     const card = architecture === 'sm_50' ? 'sm_75' : architecture;
     const { status, stderr } = spawnSync('ptxas', ['-v', `-arch=${card}`, 'kernel.ptx'], {

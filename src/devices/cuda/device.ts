@@ -1,6 +1,6 @@
 import { OutOfMemoryError } from '../../core/errors.ts';
 import type { HostBuffer } from '../../core/host-buffer.ts';
-import { type Awaitable, andThen } from '../../core/pacing.ts';
+import { type Awaitable, andThen, inSequence, pace } from '../../core/pacing.ts';
 import type { Step } from '../../graph/step.ts';
 import { cudaRecipes } from '../../kernels/gpu/tensor-cores/recipes.ts';
 import type { Candidate, Recipe } from '../../kernels/program.ts';
@@ -54,7 +54,12 @@ export class CudaDevice implements Device<CudaBuffer, CudaRoutine> {
     if ('gemm' in candidate) return this.#compileCublas(candidate as CublasCandidate);
     return andThen(this.#open(), ({ context, programs }) => {
       const program = (candidate as Recipe).program();
-      return andThen(programs.compile(program), (compiled) => routineOf(context, program, compiled));
+      // Generating a kernel takes milliseconds, so the event loop may need a turn between them. They compile side by side.
+      const { launches } = program;
+      const started = inSequence(launches.length, (at) => andThen(pace(), () => void programs.kernel(launches[at])));
+      return andThen(started, () =>
+        andThen(programs.compile(program), (compiled) => routineOf(context, program, compiled)),
+      );
     });
   }
 

@@ -1,5 +1,6 @@
 /** Compiled kernels, and the parameter blocks through which they are launched. */
 import { DeviceError } from '../../core/errors.ts';
+import { paced } from '../../core/pacing.ts';
 import { emitPtx } from '../../emit/ptx/emit.ts';
 import type { Kernel } from '../../ir/kernel.ts';
 import type { TensorMap } from '../../kernels/gpu/tensor-cores/target.ts';
@@ -23,7 +24,7 @@ export interface KernelCode {
 
 export async function loadKernel(context: Context, kernel: Kernel): Promise<KernelCode> {
   const { driver } = context;
-  const { text, sharedBytes } = emitPtx(kernel, context.card.architecture);
+  const { text, sharedBytes } = await paced(emitPtx(kernel, context.card.architecture));
   const log = new Uint8Array(ERROR_LOG_BYTES);
   const options = Int32Array.of(JIT_ERROR_LOG_BUFFER, JIT_ERROR_LOG_BUFFER_SIZE_BYTES);
   const values = BigUint64Array.from([driver.addressOf(log), log.length - 1], BigInt);

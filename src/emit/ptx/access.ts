@@ -48,11 +48,7 @@ const INSERTIONS: Readonly<Record<number, readonly string[]>> = {
 
 /** Packs lanes of `laneBits` each into one word, lowest first. */
 function packWord(writer: Writer, lanes: readonly string[], laneBits: number): string {
-  return lanes.reduce((below, lane, position) => {
-    const word = writer.temporary('b32');
-    writer.line('prmt.b32', word, below, lane, INSERTIONS[laneBits][position]);
-    return word;
-  });
+  return lanes.reduce((below, lane, at) => writer.derive('b32', 'prmt.b32', below, lane, INSERTIONS[laneBits][at]));
 }
 
 export function writeStore(writer: Writer, store: Extract<Instruction, { kind: 'store' }>): void {

@@ -29,8 +29,8 @@ export function writeCompute(writer: Writer, instruction: Compute): void {
       const divisor = op === 'div' || op === 'rem' ? operands[1].constant : undefined;
       if (divisor !== undefined && divisor > 0 && !result.type.startsWith('f'))
         writeConstantDivision(writer, instruction, divisor);
-      else if (op === 'div' && operands[0].constant === 1 && result.type.startsWith('f'))
-        writer.line(`rcp.rn.${result.type}`, target, inputs[1]);
+      else if (op === 'div' && result.type === 'f32')
+        writeFloatDivision(writer, target, inputs, operands[0].constant === 1);
       else if (mnemonic) writer.line(mnemonic, target, ...inputs);
       else writeSequence(writer, instruction, target, inputs);
     }
@@ -55,6 +55,22 @@ function writeConstantDivision(writer: Writer, { op, result, operands }: Compute
   writer.line(`mul.hi.u${width}`, target, dividend, `0x${reciprocal.toString(16)}`);
   writer.line(`shr.u${width}`, target, target, shift - 1);
   if (op === 'rem') writer.line(`mad.lo.s${width}`, target, target, -divisor, dividend);
+}
+
+/**
+ * `div.rn` branches to a subroutine for extreme operands, which stops the assembler interleaving one element's
+ * instructions with the next one's. An estimate and one Newton step need no branch, and come within a millionth of an
+ * ulp of correct rounding. Where the step is not a small number (zeros, infinities, NaN), the estimate is the answer.
+ */
+function writeFloatDivision(writer: Writer, target: string, [a, b]: readonly string[], isReciprocal: boolean): void {
+  const float = (mnemonic: string, ...inputs: string[]): string => writer.derive('b32', `${mnemonic}.f32`, ...inputs);
+  const reciprocal = float('rcp.approx.ftz', b);
+  const estimate = isReciprocal ? reciprocal : float('div.full', a, b);
+  const residual = float('fma.rn', float('neg', b), estimate, a);
+  const refined = float('fma.rn', residual, reciprocal, estimate);
+  const [error, limit] = isReciprocal ? [residual, a] : [float('mul.rn', residual, reciprocal), estimate];
+  const isSmall = writer.derive('pred', 'setp.lt.f32', float('abs', error), float('abs', limit));
+  writer.line('selp.f32', target, refined, estimate, isSmall);
 }
 
 /** The single instruction that does `op`, where there is one. */
@@ -124,11 +140,7 @@ function conversion(from: string, to: string): string {
 function writeSequence(writer: Writer, instruction: Compute, target: string, [a, b, c]: readonly string[]): void {
   const { op, operands, result, immediates } = instruction;
   const [from, to] = [writer.typeOf(operands[0].type), writer.typeOf(result.type)];
-  const into = (bits: 'pred' | 'b16' | 'b32' | 'b64', mnemonic: string, ...inputs: (string | number)[]): string => {
-    const temporary = writer.temporary(bits);
-    writer.line(mnemonic, temporary, ...inputs);
-    return temporary;
-  };
+  const into = writer.derive.bind(writer);
   const wordsOf = (wide: string): string[] => {
     const words = [writer.temporary('b32'), writer.temporary('b32')];
     writer.line('mov.b64', vector(words), into('b64', `mov.${from}`, wide));

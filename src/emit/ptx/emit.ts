@@ -17,6 +17,8 @@ export interface PtxModule {
 /** The oldest version that knows each architecture, so that old drivers work. */
 const VERSION: Readonly<Record<Architecture, string>> = { sm_50: '6.0', sm_80: '7.0', sm_90a: '8.0' };
 
+const INSTRUCTIONS_PER_YIELD = 64;
+
 const SPECIAL_REGISTER: Readonly<Record<Builtin, string>> = {
   thread: '%tid.x',
   groupX: '%ctaid.x',
@@ -24,7 +26,8 @@ const SPECIAL_REGISTER: Readonly<Record<Builtin, string>> = {
   groupZ: '%ctaid.z',
 };
 
-export function emitPtx(kernel: Kernel, architecture: Architecture): PtxModule {
+/** Large kernels take tens of milliseconds, so this yields now and then. */
+export function* emitPtx(kernel: Kernel, architecture: Architecture): Generator<void, PtxModule> {
   const writer = new Writer(kernel, architecture);
   writer.line('setp.eq.s32', '%true', 0, 0);
   writer.line('not.pred', '%false', '%true');
@@ -33,7 +36,7 @@ export function emitPtx(kernel: Kernel, architecture: Architecture): PtxModule {
     writer.line('ld.param.u64', `%buffer${slot}`, `[buffer${slot}]`);
     writer.line('cvta.to.global.u64', `%buffer${slot}`, `%buffer${slot}`);
   }
-  writeBlock(writer, kernel.body, '');
+  yield* writeBlock(writer, kernel.body, '');
 
   const parameters = [
     ...kernel.buffers.map(({ slot }) => `.param .u64 buffer${slot}`),
@@ -63,8 +66,9 @@ export function emitPtx(kernel: Kernel, architecture: Architecture): PtxModule {
 }
 
 /** `exit` is the label that follows the innermost loop. */
-function writeBlock(writer: Writer, block: readonly Instruction[], exit: string): void {
-  for (const instruction of block) {
+function* writeBlock(writer: Writer, block: readonly Instruction[], exit: string): Generator<void> {
+  for (const [position, instruction] of block.entries()) {
+    if (position % INSTRUCTIONS_PER_YIELD === 0) yield;
     switch (instruction.kind) {
       case 'compute':
         writeCompute(writer, instruction);
@@ -97,13 +101,13 @@ function writeBlock(writer: Writer, block: readonly Instruction[], exit: string)
       case 'prefetch':
         break;
       case 'loop':
-        writeLoop(writer, instruction);
+        yield* writeLoop(writer, instruction);
         break;
       case 'break':
         writer.line('bra', exit);
         break;
       case 'branch':
-        writeBranch(writer, instruction, exit);
+        yield* writeBranch(writer, instruction, exit);
         break;
       case 'barrier':
         writer.line('bar.sync', 0);
@@ -115,7 +119,7 @@ function writeBlock(writer: Writer, block: readonly Instruction[], exit: string)
   }
 }
 
-function writeLoop(writer: Writer, loop: Extract<Instruction, { kind: 'loop' }>): void {
+function* writeLoop(writer: Writer, loop: Extract<Instruction, { kind: 'loop' }>): Generator<void> {
   const [counter, start, end, step] = [loop.counter, loop.start, loop.end, loop.step].map((x) => writer.scalar(x));
   const [top, exit, more] = [writer.label(), writer.label(), writer.temporary('pred')];
   const type = writer.typeOf('index');
@@ -123,19 +127,19 @@ function writeLoop(writer: Writer, loop: Extract<Instruction, { kind: 'loop' }>)
   writer.line(`setp.lt.${type}`, more, counter, end);
   writer.line(`@!${more} bra`, exit);
   writer.place(top);
-  writeBlock(writer, loop.body, exit);
+  yield* writeBlock(writer, loop.body, exit);
   writer.line(`add.${type}`, counter, counter, step);
   writer.line(`setp.lt.${type}`, more, counter, end);
   writer.line(`@${more} bra`, top);
   writer.place(exit);
 }
 
-function writeBranch(writer: Writer, branch: Extract<Instruction, { kind: 'branch' }>, exit: string): void {
+function* writeBranch(writer: Writer, branch: Extract<Instruction, { kind: 'branch' }>, exit: string): Generator<void> {
   const [otherwise, end] = [writer.label(), writer.label()];
   writer.line(`@!${writer.scalar(branch.condition)} bra`, otherwise);
-  writeBlock(writer, branch.taken, exit);
+  yield* writeBlock(writer, branch.taken, exit);
   if (branch.otherwise.length > 0) writer.line('bra', end);
   writer.place(otherwise);
-  writeBlock(writer, branch.otherwise, exit);
+  yield* writeBlock(writer, branch.otherwise, exit);
   writer.place(end);
 }

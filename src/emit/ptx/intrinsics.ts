@@ -24,16 +24,10 @@ function plain(mnemonic: string): Write {
   return (writer, { immediates }) => writer.line(mnemonic, ...immediates);
 }
 
-function narrowed(writer: Writer, word: string | number): string {
-  const half = writer.temporary('b16');
-  writer.line('cvt.u16.u32', half, word);
-  return half;
-}
-
 const copyTensor: Write = (writer, intrinsic) => {
   const [slot, rank, sharers] = intrinsic.immediates as readonly number[];
   const words = intrinsic.operands.slice(2).map((operand) => writer.word(operand));
-  const taps = words.slice(rank).map((word) => narrowed(writer, word));
+  const taps = words.slice(rank).map((word) => writer.derive('b16', 'cvt.u16.u32', word));
   const map = writer.temporary('b64');
   writer.tensorMaps = Math.max(writer.tensorMaps, slot + 1);
   writer.line('mov.u64', map, `map${slot}`);
@@ -45,7 +39,7 @@ const copyTensor: Write = (writer, intrinsic) => {
     `[${map}, ${vector(words.slice(0, rank))}]`,
     place(writer, intrinsic, 1),
     ...(taps.length > 0 ? [vector(taps)] : []),
-    ...(sharers > 1 ? [narrowed(writer, 2 ** sharers - 1)] : []),
+    ...(sharers > 1 ? [writer.derive('b16', 'mov.b16', 2 ** sharers - 1)] : []),
   );
 };
 

@@ -7,7 +7,8 @@ import { ELEMENT_BYTES, type Kernel, type Memory, type Operand, type ScalarType 
  */
 export type Architecture = 'sm_50' | 'sm_80' | 'sm_90a';
 
-export type PtxType = 'f32' | 'f64' | 's32' | 's64' | 'pred';
+type Bits = 'pred' | 'b16' | 'b32' | 'b64';
+type PtxType = 'f32' | 'f64' | 's32' | 's64' | 'pred';
 
 /** Wide enough for any vector access. */
 const SHARED_ALIGNMENT = 16;
@@ -62,8 +63,15 @@ export class Writer {
     return name.endsWith('64') ? 'b64' : 'b32';
   }
 
-  temporary(bits: 'pred' | 'b16' | 'b32' | 'b64'): string {
+  temporary(bits: Bits): string {
     return `%${bits}_${this.#counts[bits]++}`;
+  }
+
+  /** Writes an instruction whose result goes to a new register, and returns that. */
+  derive(bits: Bits, mnemonic: string, ...inputs: (string | number)[]): string {
+    const result = this.temporary(bits);
+    this.line(mnemonic, result, ...inputs);
+    return result;
   }
 
   /** A register or literal for each lane. */
@@ -81,8 +89,7 @@ export class Writer {
   /** Like `lanes`, for the places where a literal is not allowed. */
   registers(operand: Operand): string[] {
     if (operand.constant === undefined) return this.lanes(operand);
-    const register = this.temporary(this.bitsOf(operand.type));
-    this.line(`mov.${this.typeOf(operand.type)}`, register, this.scalar(operand));
+    const register = this.derive(this.bitsOf(operand.type), `mov.${this.typeOf(operand.type)}`, this.scalar(operand));
     return new Array<string>(operand.lanes).fill(register);
   }
 
@@ -93,9 +100,7 @@ export class Writer {
   /** An integer operand as 32 bits. */
   word(operand: Operand): string {
     if (operand.constant !== undefined || this.bitsOf(operand.type) === 'b32') return this.scalar(operand);
-    const word = this.temporary('b32');
-    this.line('cvt.u32.u64', word, this.scalar(operand));
-    return word;
+    return this.derive('b32', 'cvt.u32.u64', this.scalar(operand));
   }
 
   /** A register with the address of an element, in the memory's own state space. */

@@ -25,10 +25,10 @@ const MAX_COORDINATE = 2 ** 30;
 const LEADING_SCHEDULES = 3;
 
 /** Estimates, in clock cycles of one compute unit. */
-const CLOCKS = { launch: 3500, tileStart: 1500, perOutput: 0.15 } as const;
+const CLOCKS = { launch: 3500, packStart: 3000, tileStart: 1500, perOutput: 0.15 } as const;
 const PER_CLOCK = { cacheBytes: 48, memoryBytes: 11 } as const;
 /** The share of the peak rate that each kind of kernel reaches. */
-const EFFICIENCY = { fma: 0.6, mma: 0.55, wgmma: 0.9 } as const;
+const EFFICIENCY = { fma: 0.6, mma: 0.55, wgmma: 0.8 } as const;
 /** The most sums that one thread can hold, beside what else it needs. */
 const MAX_SUMS = 192;
 
@@ -42,8 +42,8 @@ const MMA_SCHEDULES: readonly MmaSchedule[] = [
 ];
 
 const WGMMA_SCHEDULES: readonly WgmmaSchedule[] = [
-  ...[256, 192, 176, 128, 96, 64].flatMap((columns) =>
-    [2, 1].map((cluster) => ({ rows: 128, columns, consumers: 2, cluster })),
+  ...[128, 256, 176, 192, 96, 64].flatMap((columns) =>
+    [1, 2].map((cluster) => ({ rows: 128, columns, consumers: 2, cluster })),
   ),
   ...[256, 128].map((columns) => ({ rows: 64, columns, consumers: 2, cluster: 1 })),
   ...[64, 32].map((columns) => ({ rows: 64, columns, consumers: 1, cluster: 1 })),
@@ -91,7 +91,8 @@ function* wgmmaEstimates(product: Product, target: CudaTarget): Iterable<Estimat
     if ((product.method === 'split' ? width : width / 2) > MAX_SUMS || (cluster > 1 && product.m <= rows)) continue;
     if (direct[1]?.isTransposed && (width % BLOCK_LINES !== 0 || (columns / cluster) % BLOCK_LINES !== 0)) continue;
     // Each instruction reads its 64 rows from shared memory again, which a narrow one cannot hide.
-    const rate = (EFFICIENCY.wgmma * target.halfProductsPerClock * width) / (width + WARPGROUP_ROWS / 2);
+    const rate =
+      EFFICIENCY.wgmma * target.halfProductsPerClock * Math.min(1, (1.25 * width) / (width + WARPGROUP_ROWS / 2));
     const tiles = cluster * tileCount(product, rows * cluster, columns);
     const fetchedLines = rows + columns / cluster;
     yield {
@@ -155,7 +156,11 @@ function packClocks(
   const fresh = [a, b].filter((source, operand) => !direct[operand] && !step.inputs[source.input].reused);
   const bytes = fresh.reduce((total, source) => total + bytesOf(source) + packingOf(source, method).bytes, 0);
   const launches = method === 'halves' ? Math.min(1, fresh.length) : 2 + Number(b.isImage);
-  return launches * CLOCKS.launch + bytes / (PER_CLOCK.memoryBytes * target.computeUnits);
+  return (
+    launches * CLOCKS.launch +
+    Math.sign(fresh.length) * CLOCKS.packStart +
+    bytes / (PER_CLOCK.memoryBytes * target.computeUnits)
+  );
 }
 
 function fmaClocks(product: Product, target: CudaTarget): number {
