@@ -3,7 +3,7 @@ import type { Step } from '../../graph/step.ts';
 import type { Recipe } from '../program.ts';
 import type { CpuTarget } from '../target.ts';
 import { mapRecipes } from './map/plan.ts';
-import { poolRecipes } from './pool.ts';
+import { poolRecipes } from './pool/plan.ts';
 import { productRecipes } from './products/recipes.ts';
 import { reduceRecipes } from './reduce/recipes.ts';
 import { takeRecipes } from './take.ts';

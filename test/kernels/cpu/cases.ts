@@ -128,7 +128,7 @@ function softmax(random: Random): Case {
 function pool(random: Random): Case {
   const pair = (options: number[]) => [random.of(options), random.of(options)] as const;
   const window = {
-    size: pair([1, 2, 2, 3, 3, 9]),
+    size: pair([1, 2, 2, 3, 3, 9, 18]),
     stride: pair([1, 1, 2, 2, 3, 5]),
     dilation: pair([1, 1, 1, 2]),
     padding: random.below(3) ? pair([0, 1, 1, 4]) : pair([0]),

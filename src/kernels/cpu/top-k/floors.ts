@@ -33,6 +33,8 @@ export function floorOfRow(
 
 /** Vectors of groups that are handled together. */
 export const GROUP_VECTORS = 4;
+/** Reading this many elements costs about as much as one more entering the heap. */
+const SAMPLE_PER_WINNER = 1024;
 
 /** Found by the task itself, in a row of scratch per thread. `groups` is a multiple of `GROUP_VECTORS` vectors. */
 export interface ChunkFloorSpec {
@@ -53,9 +55,11 @@ export function floorOfChunk(
   const base = builder.builtin('thread').mul(pitch);
   const offsets = range(GROUP_VECTORS).map((vector) => vector * lanes);
   const block = GROUP_VECTORS * lanes;
+  // Any sample gives a floor. The end of the chunk is where rising data, which is the worst for a heap, has its best.
+  const sampled = start.max(end.sub(k.mul(SAMPLE_PER_WINNER)));
   builder.loop(0, groups, block, (group) => {
     const bests = offsets.map(() => builder.variable(lowest));
-    builder.loop(start.add(group), end.sub(block - 1), groups, (at) => {
+    builder.loop(sampled.add(group), end.sub(block - 1), groups, (at) => {
       for (const [vector, best] of bests.entries()) best.set(best.max(keysAt(at.add(offsets[vector]))));
     });
     for (const [vector, best] of bests.entries())

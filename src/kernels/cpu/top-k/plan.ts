@@ -65,12 +65,8 @@ function canFloor({ length, k }: Selection): boolean {
 function floorsOf(selection: Selection): TopKSchedule['floor'][] {
   const { length, k } = selection;
   if (!canFloor(selection)) return ['none'];
-  const isCut = length > chunkLimit(k, true);
   if (k > MAX_CHUNK_FLOOR_K) return ['row'];
-  const chunk = Math.min(length, chunkLimit(k, true));
-  const repays = displacementCycles(k, chunk) > chunk * SCAN_CYCLES;
-  if (!repays) return ['none', 'chunk'];
-  return isCut && k >= MIN_ROW_FLOOR_K ? ['row', 'chunk'] : ['chunk', 'none'];
+  return k >= MIN_ROW_FLOOR_K && length > chunkLimit(k, true) ? ['row', 'chunk'] : ['chunk', 'none'];
 }
 
 function chunkFloorOf(writer: ProgramWriter, { k, dtype }: Selection, lanes: number, threads: number): ChunkFloorSpec {
