@@ -32,7 +32,9 @@ export interface Track {
 
 type Layouts = ReadonlyMap<Bound<LayoutSpec>, Address>;
 
-/** A point of the domain, held as its address in each layout. Move it axis by axis, so that loops share the outer sums. */
+/**
+ * A point of the domain, held as its address in each layout. Move it axis by axis, so that loops share the outer sums.
+ */
 export class Cursor {
   readonly formula: Bound<FormulaSpec>;
   readonly #addresses: Layouts;

@@ -10,7 +10,9 @@ export function range(length: number): number[] {
   return Array.from({ length }, (_, position) => position);
 }
 
-/** Lane i of the result is lane `picks[i]` of `sources` laid end to end. Takes one shuffle per source after the first. */
+/**
+ * Lane i of the result is lane `picks[i]` of `sources` laid end to end. Takes one shuffle per source after the first.
+ */
 export function permute(sources: readonly Value[], picks: readonly number[]): Value {
   const { lanes } = sources[0];
   const sourceOf = (pick: number): number => Math.floor(pick / lanes);

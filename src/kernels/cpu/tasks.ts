@@ -48,6 +48,14 @@ export function lanesWithin(extent: number, lanes: number): number {
   return fitting;
 }
 
+/** Past this many instructions, more copies of a formula only add spills and compile time. */
+const MAX_UNROLLED_COST = 200;
+
+/** The most copies, up to `wanted`, that repay their code and that fit in `vectors`. */
+export function unrollWithin(wanted: number, cost: number, vectors: number): number {
+  return lanesWithin(Math.min(MAX_UNROLLED_COST / cost, vectors), wanted);
+}
+
 /**
  * Grows a tile to about `points`, along one axis of `order` after another. Its sides stay multiples of those of
  * `least`, or span the axis.

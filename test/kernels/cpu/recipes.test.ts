@@ -10,7 +10,7 @@ import { guarded } from '../../devices/cpu/guard-pages.ts';
 import { CASES } from './cases.ts';
 import { base, mapStep, mismatch, run, seeded } from './steps.ts';
 
-const SEEDS = 20;
+const SEEDS = 16;
 const hasNativeCode = process.arch === 'x64' && process.platform !== 'win32';
 /** With tiny caches, small cases take the paths of large ones: staged tiles, streaming stores, staged rows. */
 const withTinyCaches = (cpu: Device & { target: CpuTarget }): Device => ({

@@ -1,4 +1,4 @@
-/** Three ways to fill a box of the output, always with vectors that are consecutive there. */
+/** Ways to fill a box of the output, always with vectors that are consecutive there. */
 import type { DType } from '../../../core/dtype.ts';
 import type { Builder } from '../../../ir/builder.ts';
 import type { Memory } from '../../../ir/kernel.ts';
@@ -58,7 +58,7 @@ export function mapRows(builder: Builder, spec: Bound<RowsSpec>): void {
   walkOuter(builder, spec, [axis], (row, box) => fillRow(spec, row, box[axis]));
 }
 
-export interface SquaresSpec extends MapSpec {
+interface SquaresSpec extends MapSpec {
   /** The axis along which the `turned` loads are contiguous. */
   readonly partner: number;
   readonly turned: readonly number[];
@@ -95,15 +95,15 @@ export function mapSquares(builder: Builder, spec: Bound<SquaresSpec>): void {
 /** The hardware follows a long row by itself, but each short row of a tile would start with misses. */
 const PREFETCHED_ROWS = 2;
 
-export interface StagedSpec extends SquaresSpec, RowsSpec {
+interface StagedSpec extends SquaresSpec, RowsSpec {
   /** For each turned load, a tile per thread with rows `pitch` apart. */
   readonly stages: readonly BufferSlot[];
   readonly pitch: ValueSlot;
 }
 
 /**
- * For large transposed operands. Each is read in its own order into a tile of scratch, and the output is then written in
- * its own, so that both sides are long runs that the prefetcher follows, and no stride crowds one cache set.
+ * For large transposed operands. Each is read in its own order into a tile of scratch, and the output is then written
+ * in its own, so that both sides are long runs that the prefetcher follows, and no stride crowds one cache set.
  */
 export function mapStaged(builder: Builder, spec: Bound<StagedSpec>): void {
   const { formula, axes, output, lanes, partner, turned, pitch } = spec;
@@ -135,7 +135,7 @@ export function mapStaged(builder: Builder, spec: Bound<StagedSpec>): void {
   });
 }
 
-export interface NarrowSpec extends MapSpec {
+interface NarrowSpec extends MapSpec {
   /** The extent of the last axis. The output's rows follow each other with no gap. */
   readonly columns: number;
   /** Loads whose rows do too. */

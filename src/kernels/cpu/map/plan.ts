@@ -21,6 +21,7 @@ import {
   pointsPerTask,
   type Sharing,
   TILE_GRANULE,
+  unrollWithin,
 } from '../tasks.ts';
 import { type MapSpec, mapNarrow, mapRows, mapSquares, mapStaged, type RowsSpec } from './kernels.ts';
 import { isStacked, stackedLaunch } from './stacked.ts';
@@ -31,9 +32,6 @@ type MapSchedule = Sharing & {
   /** Side of the tile of scratch through which a large transposed operand passes; 0 for none. */
   readonly stage: number;
 };
-
-/** Past this many instructions, more copies of a formula only add spills and compile time. */
-const MAX_UNROLLED_COST = 200;
 
 /** Smaller squares would gain nothing over strided loads. */
 const MIN_SQUARE = 4;
@@ -47,11 +45,6 @@ const ALIGNED_ELEMENTS = 16;
 const MAX_CACHE_SHARE = 2 ** 27;
 
 export const DEFAULT_MAP_SCHEDULE: MapSchedule = { ...DEFAULT_SHARING, unroll: 4, streaming: false, stage: 256 };
-
-/** The most copies, up to `wanted`, that repay their code and that fit in `vectors`. */
-export function unrollWithin(wanted: number, cost: number, vectors: number): number {
-  return lanesWithin(Math.min(MAX_UNROLLED_COST / cost, vectors), wanted);
-}
 
 /** Positions of the loads whose strides pass `test`. */
 function loadsWhere({ formula }: Piece, test: (strides: readonly number[]) => boolean): number[] {

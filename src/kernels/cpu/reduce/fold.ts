@@ -56,7 +56,7 @@ export function mergeLanes(op: ReduceOp, partial: Partial): Partial {
   return [result];
 }
 
-export interface FoldPlan {
+interface FoldPlan {
   /** Elements per vector along the folded axis: 1 where lanes run along another. */
   readonly step: number;
   readonly unroll: number;
@@ -66,7 +66,7 @@ export interface FoldPlan {
 }
 
 /** Gives the `width` results over `count` consecutive vectors from `at`. */
-export type Producer = (at: Value, count: number) => readonly Partial[];
+type Producer = (at: Value, count: number) => readonly Partial[];
 
 export function fold(reducer: Reducer, { start, end }: Interval, plan: FoldPlan, produce: Producer): Partial[] {
   const { builder } = start;

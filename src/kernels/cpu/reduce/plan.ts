@@ -15,7 +15,7 @@ import type { CpuTarget } from '../../target.ts';
 import { strideSlot } from '../access.ts';
 import { accessCost, cyclesPerPoint, formulaCost } from '../cost.ts';
 import { lanesFor } from '../cursor.ts';
-import { unrollWithin } from '../map/plan.ts';
+
 import type { ProgramWriter } from '../program-writer.ts';
 import { range } from '../shuffles.ts';
 import {
@@ -28,6 +28,7 @@ import {
   pointsPerTask,
   type Sharing,
   TILE_GRANULE,
+  unrollWithin,
 } from '../tasks.ts';
 import { levelsFor } from './fold.ts';
 import { type LoopedSpec, reduceLooped } from './looped.ts';
@@ -42,7 +43,7 @@ export interface Reduction extends Pick<ReduceStep, 'kind' | 'outer' | 'inner' |
   readonly positions?: number;
 }
 
-export type Direction = 'along' | 'across' | 'short';
+type Direction = 'along' | 'across' | 'short';
 
 export type ReduceSchedule = Sharing & {
   readonly lanes: Direction;

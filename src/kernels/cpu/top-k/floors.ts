@@ -43,7 +43,10 @@ export interface ChunkFloorSpec {
   readonly pitch: ValueSlot;
 }
 
-/** Ranks the groups by comparing all pairs, which has no branch to mispredict. A group that ends as NaN counts for nothing. */
+/**
+ * Ranks the groups by comparing all pairs, which has no branch to mispredict. A group that ends as NaN counts for
+ * nothing.
+ */
 export function floorOfChunk(
   { keys, groups, pitch }: Bound<ChunkFloorSpec>,
   { start, end }: Interval,

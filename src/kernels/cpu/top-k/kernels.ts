@@ -140,7 +140,7 @@ export function selectBest(builder: Builder, spec: Bound<SelectSpec>): void {
   });
 }
 
-export interface MergeSpec {
+interface MergeSpec {
   readonly from: ListsSpec;
   readonly to: ListsSpec;
   /** [rows, merged lists, places in a list] */

@@ -1,4 +1,6 @@
-/** Top-k by selection. Each task keeps the best of a chunk of a row in a heap; chunks' lists are then merged in pairs. */
+/**
+ * Top-k by selection. Each task keeps the best of a chunk of a row in a heap; chunks' lists are then merged in pairs.
+ */
 import { BYTES, type DType } from '../../../core/dtype.ts';
 import { ceilDivide, roundUp, sizeOf } from '../../../core/shape.ts';
 import type { Formula, TopKStep } from '../../../graph/step.ts';
@@ -41,7 +43,9 @@ const OFFER_CYCLES = 100;
 /** A chunk's floor costs k² comparisons, and a row's costs more launches. */
 const MAX_CHUNK_FLOOR_K = 256;
 const MIN_ROW_FLOOR_K = 64;
-/** Where much of a row is wanted, this is a merge sort. Shorter runs keep heaps in the first cache, but add launches. */
+/**
+ * Where much of a row is wanted, this is a merge sort. Shorter runs keep heaps in the first cache, but add launches.
+ */
 const SORTED_CHUNK = 1024;
 const GROUPS_PER_WINNER = 2;
 /** Smaller groups would exclude too little to repay a second selection. */
