@@ -29,15 +29,23 @@ export interface CompiledProgram<Code> extends Routine {
   readonly forms: readonly Form<CompiledProgram<Code>>[];
 }
 
+interface Remains {
+  readonly compiler: Compiler<unknown>;
+  readonly state: { readonly closed: boolean };
+  readonly code: unknown;
+}
+
+/** Not part of a cache, since a registry that is collected along with its targets frees nothing. */
+const unreachable = new FinalizationRegistry<Remains>(({ compiler, state, code }) => {
+  if (!state.closed) compiler.free?.(code);
+});
+
 export class ProgramCache<Code> {
   readonly #compiler: Compiler<Code>;
   readonly #capacity: number;
   /** Least recently used first. */
   readonly #recent = new Map<string, Awaitable<CompiledKernel<Code>>>();
-  readonly #unreachable = new FinalizationRegistry<Code>((code) => {
-    if (!this.#closed) this.#compiler.free?.(code);
-  });
-  #closed = false;
+  readonly #state = { closed: false };
 
   constructor(compiler: Compiler<Code>, capacity: number = RECENT_KERNELS) {
     this.#compiler = compiler;
@@ -72,7 +80,7 @@ export class ProgramCache<Code> {
 
   /** For a device whose closing frees all of its code at once: `free` is not called again. */
   close(): void {
-    this.#closed = true;
+    this.#state.closed = true;
     this.#recent.clear();
   }
 
@@ -80,7 +88,7 @@ export class ProgramCache<Code> {
     const { key } = source;
     const compiled = andThen(this.#compiler.compile(source.build()), (code) => {
       const kernel = { code };
-      if (this.#compiler.free) this.#unreachable.register(kernel, code);
+      if (this.#compiler.free) unreachable.register(kernel, { compiler: this.#compiler, state: this.#state, code });
       return kernel;
     });
     if (compiled instanceof Promise) {

@@ -1,3 +1,5 @@
+import { setFlagsFromString } from 'node:v8';
+import { runInNewContext } from 'node:vm';
 import { expect, it } from 'vitest';
 import { ProgramCache } from '../../src/devices/programs.ts';
 
@@ -23,4 +25,15 @@ it('shares a compilation in flight, and tries again after one fails', async () =
   expect(failed.map(({ status }) => status)).toEqual(['rejected', 'rejected']);
   await cache.compile(program('a'));
   expect(cache.compile(program('a')).launches[0].kernel.code).toBe(2);
+});
+
+it('frees code once no routine holds it, even after its cache is gone', async () => {
+  setFlagsFromString('--expose-gc');
+  const collect = runInNewContext('gc');
+  const freed = [];
+  const compiler = { compile: ({ name }) => name, free: (name) => freed.push(name) };
+  const compileBoth = (cache) => [cache.compile(program('a')), cache.compile(program('b'))][0];
+  const held = compileBoth(new ProgramCache(compiler));
+  await expect.poll(() => collect() ?? freed).toEqual(['b']);
+  expect(held.launches[0].kernel.code).toBe('a');
 });

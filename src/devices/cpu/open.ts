@@ -1,4 +1,5 @@
 import { DeviceUnavailableError, messageOf } from '../../core/errors.ts';
+import { nextTurn } from '../../core/pacing.ts';
 import { BARE } from '../../emit/x86/encodings.ts';
 import type { Device, OpenOptions } from '../device.ts';
 import { threadCount } from '../host/thread-count.ts';
@@ -33,6 +34,8 @@ export async function openCpuDevice({ threads, cacheDir }: OpenOptions): Promise
 
 async function inspectHost(cacheDir: string | undefined): Promise<Host> {
   if (process.arch !== 'x64') throw new Error(`it needs an x86-64 processor, and this one is ${process.arch}`);
+  // Loading this module, the work here and the caller's first plan would together hold the event loop too long.
+  await nextTurn();
   const system = bindSystem(loadKoffi());
   const selfTest = process.platform === 'linux' ? undefined : await import('./self-test.ts');
   await selfTest?.tryCode(emitQuery(BARE.cpuid), cacheDir);
@@ -43,5 +46,6 @@ async function inspectHost(cacheDir: string | undefined): Promise<Host> {
     throw new Error(`${processor.brand} lacks ${missing.join(', ')}`);
   }
   await selfTest?.tryKernels(vectorBytes, cacheDir);
+  await nextTurn();
   return { system, processor, vectorBytes };
 }

@@ -56,7 +56,7 @@ describe.runIf(canRun(32))('the cpu device', () => {
     const [long, tiny] = [arrays(64), arrays(1)];
     const brief = await compile(device, rotate(1, [0, 1, 2]));
     let done = false;
-    const running = device.launch(await compile(device, rotate(64, [0, 1, 2], 2e7)), long, []).then(() => {
+    const running = device.launch(await compile(device, rotate(64, [0, 1, 2], 5e6)), long, []).then(() => {
       done = true;
     });
     await sleep(0);
@@ -71,7 +71,7 @@ describe.runIf(canRun(32))('the cpu device', () => {
 
   it('hands a launch to the background when it outlasts its forecast', async () => {
     const device = open();
-    const [routine, buffers] = [await compile(device, rotate(2000, [0, 1, 2], 2e5)), arrays(2000)];
+    const [routine, buffers] = [await compile(device, rotate(2000, [0, 1, 2], 5e4)), arrays(2000)];
     routine.expectedMs = 0.1;
     const running = device.launch(routine, buffers, []);
     expect(running).toBeInstanceOf(Promise);

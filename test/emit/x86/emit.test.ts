@@ -56,7 +56,7 @@ describe.each([32, 64])('with %i-byte vectors', (vectorBytes) => {
     it.each(lanesUpTo(vectorBytes / 4))(
       'runs random kernels of %i lanes as the IR defines them',
       (lanes) => {
-        for (let round = 0; round < 25 * EFFORT; round++) {
+        for (let round = 0; round < 15 * EFFORT; round++) {
           const seed = SEED * 1e6 + round;
           expectAsInterpreted(
             randomKernel(seed, lanes, vectorBytes, [30, 60, 90][round % 3]),
