@@ -22,7 +22,7 @@ function erfc(x: number) {
   return Math.exp(-x * x) / Math.sqrt(Math.PI) / fraction;
 }
 
-function erf(x: number) {
+export function erf(x: number) {
   if (Math.abs(x) >= 1) return Math.sign(x) * (1 - erfc(Math.abs(x)));
   let series = 0;
   for (let term = 20; term > 0; term--) series = ((-x * x) / term) * (1 / (2 * term + 1) + series);

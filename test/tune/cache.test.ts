@@ -58,9 +58,15 @@ describe('the cache', () => {
 
   async function tuned(cacheDir: string) {
     const runtime = start({ cacheDir, devices: ['wasm'], threads: 1 });
-    const product = () => runtime.ones([48, 48]).matmul(runtime.ones([48, 48]));
+    const ones = () => runtime.tensor(new Float32Array(48 * 48).fill(1), [48, 48]);
+    const product = () => ones().matmul(ones());
     const triedBefore = (await runtime.plan(product())).steps.at(-1).performance.candidatesTried;
-    await runtime.tune(product(), { budgetMs: 40 }).catch(() => {});
+    const controller = new AbortController();
+    await runtime.tune(await product().ready(), {
+      budgetMs: 1e6,
+      signal: controller.signal,
+      onProgress: () => controller.abort(),
+    });
     expect(await product().min().item()).toBe(48);
     await runtime.close();
     return { ...runtime, triedBefore };
