@@ -5,12 +5,14 @@
  * Sums are padded to whole vectors, so no tile has a partial store, and the epilogue is generated once, not per register.
  */
 
-import { roundUp } from '../../../core/shape.ts';
+import { ceilDivide, roundUp } from '../../../core/shape.ts';
 import type { Memory } from '../../../ir/kernel.ts';
 import type { Value, Variable } from '../../../ir/value.ts';
 import { type Bound, type BufferSlot, fixed, size, type ValueSlot } from '../../launch.ts';
+import { range } from '../access.ts';
 import { addressesAlong, copyBlock, type Matrix, matrixFrom, plainPanels, scratchMatrix } from './copy.ts';
-import { type Lookahead, multiplyTile, type Panel, prefetchRun } from './microkernel.ts';
+import type { Tile, TileOptions } from './microkernel.ts';
+import { LINE_BYTES, type Lookahead, multiplyTile, type Panel, prefetchRun } from './microkernel.ts';
 import type { Arithmetic, SumType } from './product.ts';
 import { type Tiling, widthOf } from './tiles.ts';
 import type { Workspace } from './workspace.ts';
@@ -19,6 +21,11 @@ import type { Workspace } from './workspace.ts';
 export const UNROLL = 4;
 /** Rows of A copied at a time: whole tiles and whole cache lines of a transposed A, in little cache. */
 const STAGED_ROWS = 48;
+/** Each takes a general register and a load slot in every turn. */
+const MAX_ROWS_AHEAD = 3;
+const MAX_LINES_AHEAD = 8;
+/** A tile of more sums keeps the adders busy by itself. */
+const MAX_CHAINED_SUMS = 6;
 
 /** Scratch of which each thread has its own part. */
 export interface Private {
@@ -80,8 +87,10 @@ export interface BlockWork {
   readonly sumsAreCold?: boolean;
   /** B from `column` on. `live` is how many columns are left, at the right edge only. */
   panelAt(column: Value, live?: Value): Panel;
-  /** How many rows of the next strip of A each tile prefetches. More than one must be contiguous. */
-  readonly rowsAhead?: Value;
+  /** How many rows of the next strip of A each tile prefetches. */
+  readonly rowsAhead?: number;
+  /** Whether small tiles may sum in two chains. Then an output's rounding depends on the tile that it falls in. */
+  readonly chainsEdges?: boolean;
   /** What else the tile at this strip and column should prefetch as it goes. */
   lookahead?(strip: Value, column: Value): Lookahead;
   beforeTile?(row: Value, column: Value): void;
@@ -97,15 +106,32 @@ function tiledColumns(columns: Value, tiling: Tiling): Value {
   return padded.sub(padded.rem(widthOf(tiling)));
 }
 
-function lookaheads({ tiling, rowsAhead, lookahead }: BlockWork, row: Value, column: Value, a: Matrix): Lookahead[] {
-  const streams = lookahead ? [lookahead(row.div(tiling.rows), column)] : [];
-  if (!rowsAhead) return streams;
-  const below = column
+/** Shares the rows of a strip among the whole tiles across a block. */
+export function rowsAheadFor(tile: Tile, columns: number): number {
+  return Math.min(MAX_ROWS_AHEAD, ceilDivide(tile.rows, Math.floor(columns / widthOf(tile))));
+}
+
+/** How many lines a turn has to prefetch for `rows` to cover a panel of B between them. */
+export function linesAheadFor(tile: Tile, rows: number, bytes: number): number {
+  const lines = (UNROLL * widthOf(tile) * bytes) / LINE_BYTES;
+  return Math.min(MAX_LINES_AHEAD, ceilDivide(lines, Math.max(1, Math.floor(rows / tile.rows))));
+}
+
+function optionsFor(work: BlockWork, tile: Tile, row: Value, column: Value): TileOptions {
+  const { tiling, rowsAhead = 0 } = work;
+  if (tile.rows < tiling.rows || tile.vectors < tiling.vectors) {
+    const chains = work.chainsEdges && tile.rows * tile.vectors <= MAX_CHAINED_SUMS ? 2 : 1;
+    return { unroll: chains, chains };
+  }
+  const first = column
     .div(widthOf(tiling))
     .mul(rowsAhead)
-    .min(tiling.rows - 1)
-    .add(tiling.rows);
-  return [...streams, { memory: a.memory, start: matrixFrom(a, below).start, leap: rowsAhead.mul(UNROLL) }];
+    .min(tiling.rows - rowsAhead);
+  return {
+    unroll: work.unroll ?? UNROLL,
+    ahead: work.lookahead?.(row.div(tiling.rows), column),
+    rowsAhead: range(rowsAhead).map((below) => first.add(tiling.rows + below)),
+  };
 }
 
 function storeSums({ sums, continues, tiling }: BlockWork, corner: Value, tile: Variable[][]): void {
@@ -125,8 +151,7 @@ function multiplyStrip(work: BlockWork, row: Value, rows: number, a: Matrix, sta
   const { builder } = depth;
   const { lanes } = tiling;
   const multiply = (column: Value, vectors: number, live?: Value): void => {
-    const unroll = rows === tiling.rows && vectors === tiling.vectors ? (work.unroll ?? UNROLL) : 1;
-    const options = { unroll, ahead: unroll > 1 ? lookaheads(work, row, column, a) : [] };
+    const options = optionsFor(work, { rows, vectors, lanes }, row, column);
     work.beforeTile?.(row, column);
     if (work.sumsAreCold) {
       for (const address of addressesAlong(start.add(column), sums.pitch, rows))

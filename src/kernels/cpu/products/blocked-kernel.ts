@@ -59,8 +59,10 @@ export interface BlockedSpec {
   readonly epilogue: EpilogueSpec;
   /** What is too large to be in the core's caches, and is prefetched. */
   readonly cold: {
-    readonly rowsOfA?: ValueSlot;
-    readonly b: boolean;
+    /** How many rows each tile prefetches. */
+    readonly rowsOfA: number;
+    /** How many lines each turn prefetches. */
+    readonly linesOfB: number;
     readonly sums: boolean;
     readonly output: boolean;
   };
@@ -112,19 +114,18 @@ function nextChunk(spec: Bound<BlockedSpec>, corner: Value[], rows: Value): Bloc
   const [top, first] = [isLast.select(pass.from, from.add(block.k)), isLast.select(left.add(block.n), left)];
   const width = widthOf(tiling);
   const source = b.kind === 'prepacked' ? b : b.operand;
-  const perLine = LINE_BYTES / ELEMENT_BYTES[source.memory.element];
-  // A tile prefetches a line a turn, so it takes this many strips to cover a panel.
-  const strips = UNROLL * Math.ceil(width / perLine);
+  const length = (spec.cold.linesOfB * LINE_BYTES) / ELEMENT_BYTES[source.memory.element];
+  // It takes this many strips to cover a panel.
+  const strips = b.kind === 'prepacked' ? Math.ceil((UNROLL * width) / length) : UNROLL * Math.ceil(width / length);
   return (strip, column) => {
     const share = strip.sub(rows.div(tiling.rows).sub(strips).max(0)).max(0);
-    const turns = share.mul(block.k).div(UNROLL);
     if (b.kind === 'prepacked') {
-      const start = first.add(column).mul(whole.k).add(top.mul(width)).add(turns.mul(perLine));
-      return { memory: b.memory, start, leap: start.like(perLine) };
+      const start = first.add(column).mul(whole.k).add(top.mul(width)).add(share.mul(block.k).div(UNROLL).mul(length));
+      return { memory: b.memory, start, length, leap: start.like(length) };
     }
     const panel = matrixAt(b.operand, [...corner.slice(0, -2), top, first.add(column)]);
-    const start = matrixFrom(panel, share.rem(UNROLL).mul(block.k).div(UNROLL), share.div(UNROLL).mul(perLine)).start;
-    return { memory: panel.memory, start, leap: panel.rowStride };
+    const { start } = matrixFrom(panel, share.rem(UNROLL).mul(block.k).div(UNROLL), share.div(UNROLL).mul(length));
+    return { memory: panel.memory, start, length, leap: panel.rowStride };
   };
 }
 
@@ -170,7 +171,8 @@ export function blockedProduct(builder: Builder, spec: Bound<BlockedSpec>): void
         panelAt: prepare(spec, [...batch, first, left], depth, columns),
         sumsAreCold: cold.sums,
         rowsAhead: cold.rowsOfA,
-        lookahead: cold.b ? nextChunk(spec, [...batch, from, left], rows) : undefined,
+        chainsEdges: true,
+        lookahead: cold.linesOfB > 0 ? nextChunk(spec, [...batch, from, left], rows) : undefined,
         beforeTile: cold.output ? prefetchOutput : undefined,
         takeTile: spec.writesTiles ? writeTile : undefined,
         afterStrip: turned || spec.writesTiles ? undefined : writeStrip,

@@ -12,7 +12,7 @@ import { ceilDivide, roundUp, sizeOf } from '../../../core/shape.ts';
 import { type BufferSlot, buffer, launchOf, size } from '../../launch.ts';
 import type { Launch } from '../../program.ts';
 import type { CpuTarget } from '../../target.ts';
-import { pitchFor, privateScratch, stagingFor } from './block.ts';
+import { linesAheadFor, pitchFor, privateScratch, rowsAheadFor, stagingFor } from './block.ts';
 import { type BlockedSpec, blockedProduct, type PrepackSpec, prepack, type SourceSpec } from './blocked-kernel.ts';
 import { epilogueCost, epilogueSpec, MAX_INLINE_COST } from './epilogue.ts';
 import { guarded } from './guard.ts';
@@ -62,12 +62,11 @@ const WAVE_BYTES = 28 * 2 ** 20;
 /** A transposed block is read back at once, so it should still be in the second-level cache. */
 const MAX_TURNED_BYTES = 2 ** 16;
 const MAX_BLOCK_COLUMNS = 4096;
+
 /** With many threads scratch runs short, and each divides its part between B and sums like this. */
 const PANELS_SHARE = 0.62;
 /** A chunk this shallow is a set of rows that stream from memory side by side. */
 export const MAX_STREAMS = 16;
-/** A turn of the microkernel prefetches one line, which keeps up with this many rows of A. */
-const MAX_ROWS_AHEAD = 4;
 /** With more rows than this, waiting for B is too small a part of the time to repay prefetching it. */
 const MAX_ROWS_FOR_COLD_B = 512;
 
@@ -77,12 +76,12 @@ export function mustStageA({ a, dtype, k }: Product, tile: Tile): boolean {
   );
 }
 
-/** Estimates one block, over the whole depth. */
+/** Estimates part of the output over the whole depth. It is one block, unless cut `down` and `across`. */
 export function blockCycles(
   product: Product,
   blocking: Blocking,
   target: CpuTarget,
-): (rows: number, columns: number) => number {
+): (rows: number, columns: number, down?: number, across?: number) => number {
   const { k, b } = product;
   const { tile, source } = blocking;
   const arithmetic = arithmeticOf(product.dtype, target);
@@ -94,10 +93,13 @@ export function blockCycles(
   const perRowOfB = source !== 'prepacked' && columnStride(b) === 1 ? ROW_CYCLES : 0;
   const perVector = TILE_CYCLES * ceilDivide(k, blocking.depth) + epilogueCost(product.output.epilogue) / 2;
   const perSum = perVector / tile.lanes + (isTurned(product) ? share * TRANSPOSE_CYCLES : 0);
-  return (rows, columns) =>
-    k * (stepCycles(tile, rows, columns, perMultiply) + rows * perA + columns * perB + perRowOfB) +
-    rows * columns * perSum +
-    BLOCK_CYCLES;
+  return (rows, columns, down = 1, across = 1) => {
+    const perStep =
+      stepCycles(tile, rows, columns, perMultiply) +
+      across * rows * perA +
+      down * (columns * perB + across * perRowOfB);
+    return k * perStep + rows * columns * perSum + down * across * BLOCK_CYCLES;
+  };
 }
 
 function coldParts(
@@ -108,13 +110,13 @@ function coldParts(
 ): BlockedSpec['cold'] {
   const { dtype, batch, m, n, k, a, b } = product;
   const { tile, source } = blocking;
-  if (!blocking.prefetches || source === 'inPlace') return { b: false, sums: false, output: false };
+  if (!blocking.prefetches || source === 'inPlace') return { rowsOfA: 0, linesOfB: 0, sums: false, output: false };
   const isLarge = (length: number): boolean => sizeOf(batch) * length * BYTES[dtype] > target.cacheBytes[1] / 2;
-  const rowsPerTile = Math.min(MAX_ROWS_AHEAD, ceilDivide(tile.rows * widthOf(tile), block.columns));
+  const readsB = isLarge(k * n) && m <= MAX_ROWS_FOR_COLD_B && (source === 'prepacked' || columnStride(b) === 1);
   const readsA = isLarge(m * k) && !blocking.stagesA && columnStride(a) === 1;
   return {
-    rowsOfA: readsA ? size(rowStride(a) === block.depth ? rowsPerTile : 1) : undefined,
-    b: isLarge(k * n) && m <= MAX_ROWS_FOR_COLD_B && (source === 'prepacked' || columnStride(b) === 1),
+    rowsOfA: readsA ? rowsAheadFor(tile, Math.min(n, block.columns)) : 0,
+    linesOfB: readsB ? linesAheadFor(tile, Math.min(m, block.rows), BYTES[dtype]) : 0,
     sums: block.carried,
     output: isLarge((m * n) / 2) && !isTurned(product),
   };

@@ -14,7 +14,15 @@ import { type Bound, type BufferSlot, inputBuffer, launchOf, size, stride, type 
 import type { Launch } from '../../program.ts';
 import type { CpuTarget } from '../../target.ts';
 import { coordinatesOf } from '../cursor.ts';
-import { multiplyBlock, type Private, pitchFor, privateScratch, type Staging, stagingFor } from './block.ts';
+import {
+  multiplyBlock,
+  type Private,
+  pitchFor,
+  privateScratch,
+  rowsAheadFor,
+  type Staging,
+  stagingFor,
+} from './block.ts';
 import { copyRows, type Matrix, plainPanels, scratchMatrix } from './copy.ts';
 import { type DirectPlan, type DirectSchedule, planDirect } from './direct-plan.ts';
 import { type EpilogueSpec, epilogueSpec, Outlet } from './epilogue.ts';
@@ -22,11 +30,10 @@ import { guarded } from './guard.ts';
 import { arithmeticOf, destinationOf, isStoredAsSummed, type SumType } from './product.ts';
 import { forEachItem, type Items, shareItems } from './tasks.ts';
 import { MAX_STRIDED_ROWS, type Tiling, tilingOf } from './tiles.ts';
+import { type Extent, inside, type WindowAxis, windowAxis } from './window-axis.ts';
 import type { Workspace } from './workspace.ts';
 
-type AxisField =
-  'input' | 'output' | 'block' | 'taps' | 'stride' | 'dilation' | 'padding' | 'phases' | 'shift' | 'halo';
-type AxisSpec = Readonly<Record<AxisField, ValueSlot>>;
+type AxisSpec = WindowAxis & Readonly<Record<'block' | 'phases' | 'shift' | 'halo', ValueSlot>>;
 
 interface DirectSpec {
   readonly guard?: BufferSlot;
@@ -51,14 +58,8 @@ interface DirectSpec {
   /** Every block multiplies this many columns, so that all have the same edge. */
   readonly columns: ValueSlot;
   readonly epilogue: EpilogueSpec;
-  /** Whether the filters are too large for the core's caches, and so are prefetched. */
-  readonly coldFilters: boolean;
-}
-
-/** The outputs of one block along one axis. */
-interface Extent {
-  readonly first: Value;
-  readonly length: Value;
+  /** As in `BlockWork`. */
+  readonly rowsAhead: number;
 }
 
 function writeDistances(builder: Builder, spec: Bound<DirectSpec>, start: Value): void {
@@ -78,15 +79,6 @@ function writeDistances(builder: Builder, spec: Bound<DirectSpec>, start: Value)
   });
 }
 
-/** The positions of a plane that fall inside the image, and where in the image the first of them is. */
-function inside(axis: Bound<AxisSpec>, extent: Extent, phase: Value): Extent & { source: Value } {
-  const origin = extent.first.mul(axis.stride).add(phase.mul(axis.dilation)).sub(axis.padding);
-  const stepsTo = (position: Value): Value => position.sub(origin).max(0).add(axis.stride).sub(1).div(axis.stride);
-  const first = stepsTo(origin.like(0));
-  const end = stepsTo(axis.input).min(extent.length.add(axis.halo));
-  return { first, length: end.sub(first).max(0), source: origin.add(first.mul(axis.stride)) };
-}
-
 /** Copies only what lies inside the image: the padding is the same for every channel, and is cleared once. */
 function fillPlanes(
   spec: Bound<DirectSpec>,
@@ -98,10 +90,11 @@ function fillPlanes(
   const { builder } = start;
   const { planes, image: memory, dtype } = spec;
   const [y, x] = spec.axes;
+  const withHalo = extents.map(({ first, length }, axis) => ({ first, length: length.add(spec.axes[axis].halo) }));
   builder.loop(0, y.phases, 1, (down) => {
-    const rows = inside(y, extents[0], down);
+    const rows = inside(y, withHalo[0], down);
     builder.loop(0, x.phases, 1, (across) => {
-      const columns = inside(x, extents[1], across);
+      const columns = inside(x, withHalo[1], across);
       const corner = start.add(rows.first.mul(planes.pitch)).add(columns.first);
       builder.loop(0, channels, 1, (channel) => {
         const from = first.add(channel).mul(y.input).add(rows.source).mul(x.input).add(columns.source);
@@ -158,7 +151,7 @@ function directConvolution(builder: Builder, spec: Bound<DirectSpec>): void {
         staging: spec.staging,
         sums,
         continues: channel.gt(0),
-        rowsAhead: spec.coldFilters ? one : undefined,
+        rowsAhead: spec.rowsAhead,
         panelAt: (column) => ({ ...scratchMatrix(planes.memory, start.add(column), 0, 1), rowOffsets }),
         afterStrip: (row, height, first) =>
           builder.branch(channel.add(chunk).eq(channels), () =>
@@ -170,16 +163,10 @@ function directConvolution(builder: Builder, spec: Bound<DirectSpec>): void {
 }
 
 function axisSpec(step: ConvStep, plan: DirectPlan, axis: number): AxisSpec {
-  const { window } = step;
   const { block, phases, shift, halo } = plan.axes[axis];
   return {
-    input: size(step.imageShape[2 + axis]),
-    output: size(step.outputShape[2 + axis]),
+    ...windowAxis(step, axis),
     block: size(block),
-    taps: size(window.size[axis]),
-    stride: stride(window.stride[axis]),
-    dilation: size(window.dilation[axis]),
-    padding: size(window.padding[axis]),
     phases: stride(phases),
     shift: size(shift),
     halo: size(halo),
@@ -208,6 +195,7 @@ export function directLaunch(
   ];
   const { items, tasks } = shareItems(outputShape[0] * groups, plan.blockCycles, threads);
   const stagesFilter = !isStoredAsSummed(dtype) || tile.rows > MAX_STRIDED_ROWS;
+  const areFiltersCold = step.inputs[step.filter].length * arithmetic.bytes > target.cacheBytes[1] / 4;
   const keepsBlock = chunkChannels < channels;
   const pitch = pitchFor(columns + tile.lanes);
   const spec: DirectSpec = {
@@ -237,7 +225,7 @@ export function directLaunch(
       stripPitch: size(keepsBlock ? pitch : 0),
     },
     columns: size(columns),
-    coldFilters: !stagesFilter && step.inputs[step.filter].length * arithmetic.bytes > target.cacheBytes[1] / 2,
+    rowsAhead: areFiltersCold && !stagesFilter ? rowsAheadFor(tile, columns) : 0,
     epilogue: epilogueSpec(destinationOf(step, outputShape, step.epilogue), target),
   };
   const options = { name: 'direct_convolution', dialect: target, groups: [tasks * sizeOf(blocks)], threads };

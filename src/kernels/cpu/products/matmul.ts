@@ -14,9 +14,10 @@ import { arithmeticOf, columnStride, isStoredAsSummed, type Product, rowStride, 
 import { smallCycles, smallLaunch, smallTiles } from './small.ts';
 import { entriesOf, sparseCycles, sparseLaunch, sparseWidths } from './sparse.ts';
 import { splitLaunches } from './split.ts';
-import { SCRATCH_BYTES } from './tasks.ts';
-import { multiplyCycles, tileName, tilesFor, widthOf } from './tiles.ts';
+import { evenPart, SCRATCH_BYTES } from './tasks.ts';
+import { multiplyCycles, TILE_BIAS, tileName, tilesFor, widthOf } from './tiles.ts';
 import type { Method, Workspace } from './workspace.ts';
+import { ranked } from './workspace.ts';
 
 /** An algorithm with its choices made. It also runs products that differ only in their batch and depth. */
 interface Way extends Candidate {
@@ -31,6 +32,7 @@ interface Way extends Candidate {
 /** A strip of A this long leaves most of the first-level cache to B. */
 const CHUNK_BYTES = 1536;
 const CACHE_SHARE = 0.4;
+const USUAL_BLOCK_ROWS = 512;
 const NARROW_COLUMNS = 24;
 /** Rows of B that stream from memory side by side: as many as prefetchers follow. */
 const STREAMED_DEPTH = 8;
@@ -42,8 +44,6 @@ const MAX_STREAMED_ROWS = 8;
 /** A packed copy doubles the memory of a weight, so it has to save this share of the time: more if it is large. */
 const FORM_GAIN = { small: 0.04, large: 0.15 };
 const LARGE_FORM_BYTES = 2 ** 24;
-/** A later tile of a list has to be estimated this much faster to go first. */
-const TILE_BIAS = 0.03;
 /** Keeps a task of dot products short, and their vectors in the second-level cache. */
 const MAX_DOT_DEPTH = 2 ** 16;
 /** A split aims at this many tasks whatever the machine, so that the order of summation is the same on all. */
@@ -101,15 +101,16 @@ function blockedWay(product: Product, blocking: Blocking, bias: number, target: 
   const { m, n } = product;
   const { tile, depth, cacheShare, source, stagesA, prefetches } = blocking;
   const streams = depth <= MAX_STREAMS;
-  // A block's operands are fetched once for it, so the estimate takes a block of the usual size.
-  const [rows, columns] = [Math.min(m, 80 * tile.rows), Math.min(n, roundUp(streams ? 4096 : 256, widthOf(tile)))];
+  const room =
+    (target.cacheBytes[1] * cacheShare) / (Math.min(depth, product.k) * arithmeticOf(product.dtype, target).bytes);
+  const [rows, columns] = [evenPart(m, USUAL_BLOCK_ROWS, tile.rows), evenPart(n, room, widthOf(tile))];
   return {
     family: streams ? 'matmul.streamed' : `matmul.${source}`,
     schedule: { tile: tileName(tile), depth, cacheShare, stagesA, prefetches },
     cycles:
       (streams
         ? streamedCycles(product, target)
-        : blockCycles(product, blocking, target)(rows, columns) * (m / rows) * (n / columns)) * bias,
+        : blockCycles(product, blocking, target)(m, n, ceilDivide(m, rows), ceilDivide(n, columns))) * bias,
     breadth: streams ? ceilDivide(n, 4096) : ceilDivide(m, 48) * ceilDivide(n, 64),
     launches: (part, workspace) => {
       const lostItsForm = source === 'prepacked' && !part.b.reused;
@@ -200,10 +201,6 @@ function bothOrientations(product: Product, list: (oriented: Product) => Way[]):
   return [...list(product), ...swapped];
 }
 
-function ranked(ways: Way[]): Way[] {
-  return ways.sort((first, second) => first.cycles - second.cycles);
-}
-
 /** How many parts to cut the depth into, to reach `breadth` tasks. */
 function partsFor(product: Product, way: Way, breadth: number): number {
   const { dtype, batch, m, n, k } = product;
@@ -214,23 +211,30 @@ function partsFor(product: Product, way: Way, breadth: number): number {
   return Math.max(1, Math.floor(Math.min(affordable, Math.max(useful >= 4 ? useful : 1, needed))));
 }
 
-function methodOf(product: Product, way: Way, breadth: number, target: CpuTarget): Method {
+export interface ProductMethod extends Method {
+  /** `part` may be fewer matrices of the product, from other buffers. */
+  launches(workspace: Workspace, part?: Product): Launch[];
+}
+
+function methodOf(product: Product, way: Way, breadth: number, target: CpuTarget): ProductMethod {
   const parts = partsFor(product, way, breadth);
   const depth = roundUp(product.k / parts, 16);
   return {
     family: way.family,
     schedule: breadth === SPLIT_BREADTH ? way.schedule : { ...way.schedule, splitTasks: breadth },
-    launches: (workspace) =>
+    cycles: sizeOf(product.batch) * way.cycles,
+    launches: (workspace, whole = product) =>
       parts === 1
-        ? way.launches(product, workspace)
-        : splitLaunches(product, depth, (part) => way.launches(part, workspace), workspace, target),
+        ? way.launches(whole, workspace)
+        : splitLaunches(whole, depth, (part) => way.launches(part, workspace), workspace, target),
   };
 }
 
-/** Ways estimated to be this many times slower than the best are not worth timing. */
+/** Ways estimated to take this many times as long as the best are not worth timing, or not worth varying. */
 const HOPELESS = 3;
+const UNPROMISING = 1.25;
 
-export function* matmulMethods(product: Product, target: CpuTarget): Generator<Method> {
+export function* matmulMethods(product: Product, target: CpuTarget): Generator<ProductMethod> {
   const usual = (oriented: Product): Way[] => [
     ...dotWays(oriented, target),
     ...sparseWays(oriented, target),
@@ -240,16 +244,16 @@ export function* matmulMethods(product: Product, target: CpuTarget): Generator<M
   const [best] = ways;
   // How sparse A is shows only roughly in an estimate, so the dense ways stay in the race.
   const dense = ways.find(({ family }) => family !== 'matmul.sparse') ?? best;
-  function* promising(list: Way[], factor: number): Generator<Method> {
+  function* within(factor: number, list: Way[]): Generator<ProductMethod> {
     for (const way of list)
       if (way.cycles <= dense.cycles * factor) yield methodOf(product, way, SPLIT_BREADTH, target);
   }
-  yield* promising(ways, HOPELESS);
+  yield* within(HOPELESS, ways);
   const seen = new Set([partsFor(product, best, SPLIT_BREADTH)]);
   for (const breadth of [1, 8, 128]) {
     const parts = partsFor(product, best, breadth);
     if (!seen.has(parts)) yield methodOf(product, best, breadth, target);
     seen.add(parts);
   }
-  yield* promising(ranked(bothOrientations(product, (oriented) => blockedWays(oriented, target, true))), 1.25);
+  yield* within(UNPROMISING, ranked(bothOrientations(product, (oriented) => blockedWays(oriented, target, true))));
 }

@@ -26,17 +26,22 @@ export interface Panel extends Matrix {
   readonly streamAhead?: Value;
 }
 
-/** Memory that a later tile will read: each turn of this one prefetches a line of it, and moves on by `leap`. */
+/** Memory that a later tile will read: each turn of this one prefetches `length` elements of it, and moves on by `leap`. */
 export interface Lookahead {
   readonly memory: Memory;
   readonly start: Value;
+  readonly length: number;
   readonly leap: Value;
 }
 
 export interface TileOptions {
   /** Steps per turn of the loop. More saves counting, and costs code. */
   readonly unroll: number;
-  readonly ahead?: readonly Lookahead[];
+  readonly ahead?: Lookahead;
+  /** Rows of A, counted from the tile's first, that each turn prefetches at its own depth. */
+  readonly rowsAhead?: readonly Value[];
+  /** Independent sets of sums that steps take turns among, for a tile too small to hide the latency of an addition. */
+  readonly chains?: number;
 }
 
 export const LINE_BYTES = 64;
@@ -63,11 +68,13 @@ export function multiplyTile(tile: Tile, a: Matrix, b: Panel, depth: Value, opti
   const { builder } = depth;
   const { rows, vectors, lanes } = tile;
   const { rowOffsets } = b;
-  const ahead = canPrefetch(builder.dialect) ? (options.ahead ?? []) : [];
+  const { ahead, rowsAhead = [] } = canPrefetch(builder.dialect) ? options : ({} as Partial<TileOptions>);
   // Engines with no fused multiply-add also hoist every load of a turn above its arithmetic, and would spill.
   const unroll = builder.dialect.fusedMultiplyAdd ? options.unroll : 1;
   const zero = builder.constant(REGISTER_TYPE[a.dtype], 0, lanes);
-  const sums = range(rows).map(() => range(vectors).map(() => builder.variable(zero)));
+  const chains = range(Math.min(options.chains ?? 1, unroll)).map(() =>
+    range(rows).map(() => range(vectors).map(() => builder.variable(zero))),
+  );
 
   // Rows of A that are a constant distance apart share one running index.
   const starts = addressesAlong(a.start, a.rowStride, rows);
@@ -77,9 +84,11 @@ export function multiplyTile(tile: Tile, a: Matrix, b: Panel, depth: Value, opti
   const rowsOfA = starts.map(({ index, offset }) => ({ index: walkers.get(index) as Variable, offset }));
   const rowOfB = builder.variable(rowOffsets?.start ?? b.start);
   const strideOfB = rowOffsets ? builder.index(1) : b.rowStride;
-  const prefetched = ahead.map(({ start }) => builder.variable(start));
+  const prefetched = ahead && builder.variable(ahead.start);
+  const distances = rowsAhead.map((row) => row.mul(a.rowStride));
 
   const accumulate = (step: number): void => {
+    const sums = chains[step % chains.length];
     let rowStart: Address = advance(at(rowOfB), strideOfB, step);
     if (rowOffsets) {
       const distance = builder.load(rowOffsets.memory, rowStart.index, { offset: rowStart.offset });
@@ -120,12 +129,17 @@ export function multiplyTile(tile: Tile, a: Matrix, b: Panel, depth: Value, opti
   const left = depth.rem(unroll);
 
   builder.loop(left, depth, unroll, () => {
-    ahead.forEach(({ memory, leap }, stream) => {
-      builder.prefetch(memory, prefetched[stream]);
-      prefetched[stream].set(prefetched[stream].add(leap));
-    });
+    for (const distance of distances) builder.prefetch(a.memory, rowsOfA[0].index.add(distance));
+    if (ahead && prefetched) {
+      prefetchRun(ahead.memory, at(prefetched), ahead.length);
+      prefetched.set(prefetched.add(ahead.leap));
+    }
     walk(unroll);
   });
   builder.loop(0, left, 1, () => walk(1));
+  const [sums, ...others] = chains;
+  for (const other of others.map((chain) => chain.flat())) {
+    for (const [position, sum] of sums.flat().entries()) sum.set(sum.add(other[position]));
+  }
   return sums;
 }

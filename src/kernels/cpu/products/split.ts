@@ -86,7 +86,7 @@ export function splitLaunches(
       b: cut(b, rowStride(b)),
       output,
     };
-    return count * steps === 0 ? [] : multiply(isTurned ? transposed(part) : part);
+    return count * steps === 0 ? [] : workspace.borrowing(() => multiply(isTurned ? transposed(part) : part));
   };
   const whole = Math.floor(k / depth);
 

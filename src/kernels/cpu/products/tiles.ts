@@ -11,6 +11,8 @@ const LOADS_PER_CYCLE = 2;
 export const MAX_STRIDED_ROWS = 6;
 const MAX_ROWS = 12;
 const MAX_VECTORS = 8;
+/** A later tile of a list has to be estimated this much faster to go first. */
+export const TILE_BIAS = 0.03;
 
 /** A tile, and the smaller ones along the bottom and right edges of a matrix. An edge of 0 means that there is none. */
 export interface Tiling extends Tile {

@@ -3,6 +3,7 @@
 import type { DType } from '../../../core/dtype.ts';
 import type { Builder } from '../../../ir/builder.ts';
 import type { Memory } from '../../../ir/kernel.ts';
+import { ELEMENT_BYTES } from '../../../ir/kernel.ts';
 import type { Value, ValueLike } from '../../../ir/value.ts';
 import type { Bound, BufferSlot, ValueSlot } from '../../launch.ts';
 import { range } from '../access.ts';
@@ -12,6 +13,7 @@ import { addressesAlong, copyBlock, type Matrix, plainPanels, scratchMatrix } fr
 import { type EpilogueSpec, Outlet } from './epilogue.ts';
 import { FiniteCheck } from './guard.ts';
 import type { Tile } from './microkernel.ts';
+import { LINE_BYTES } from './microkernel.ts';
 import { type Tiling, widthOf } from './tiles.ts';
 import { type PatchSize, TRANSFORMS } from './winograd-transforms.ts';
 
@@ -46,6 +48,8 @@ export interface WinogradSpec {
   readonly data: { readonly start: ValueSlot; readonly pitch: number };
   /** [patch, point, filter of a group] */
   readonly products: { readonly start: ValueSlot; readonly pitch: number };
+  /** Lines of the weights that each turn of the microkernel prefetches. */
+  readonly linesAhead: number;
   readonly flag: BufferSlot;
   readonly epilogue: EpilogueSpec;
 }
@@ -158,8 +162,7 @@ function multiplyPoints(spec: Spec, own: Value, patches: Value, firstFilter: Val
   const points = (spec.patch + TAPS - 1) ** 2;
   const width = widthOf(tiling);
   const pitch = builder.index(points * products.pitch);
-  const strips = patches.div(tiling.rows).max(1);
-  const pace = strips.add(width - 1).div(strips);
+  const length = (spec.linesAhead * LINE_BYTES) / ELEMENT_BYTES[weights.element];
   builder.loop(0, points, 1, (point) => {
     const panelStart = (column: Value): Value =>
       firstFilter.add(column).mul(points).add(point.mul(width)).mul(channels);
@@ -177,8 +180,10 @@ function multiplyPoints(spec: Spec, own: Value, patches: Value, firstFilter: Val
       panelAt: (column) => scratchMatrix(weights, panelStart(column), width, 1),
       // The strips share out the fetching of the next point's panel.
       lookahead: (strip, column) => {
-        const start = panelStart(column).add(strip.mul(pace).add(width).mul(channels));
-        return { memory: weights, start, leap: pace.mul(UNROLL) };
+        const start = panelStart(column)
+          .add(channels.mul(width))
+          .add(strip.mul(channels.div(UNROLL)).mul(length));
+        return { memory: weights, start, length, leap: builder.index(length) };
       },
     });
   });

@@ -7,12 +7,13 @@
  * The transforms mix a patch's inputs, so one NaN or infinity, or an overflow inside them, would spoil outputs that it
  * should not reach. It always shows in some output, and then the direct method does the step again.
  */
+
 import { ceilDivide, roundUp, sizeOf } from '../../../core/shape.ts';
 import type { ConvStep } from '../../../graph/step.ts';
 import { type BufferSlot, buffer, inputBuffer, launchOf, size } from '../../launch.ts';
 import type { Launch } from '../../program.ts';
 import type { CpuTarget } from '../../target.ts';
-import { pitchFor, privateScratch } from './block.ts';
+import { linesAheadFor, pitchFor, privateScratch } from './block.ts';
 import { epilogueCost, epilogueSpec } from './epilogue.ts';
 import type { Tile } from './microkernel.ts';
 import { arithmeticOf, destinationOf } from './product.ts';
@@ -202,6 +203,7 @@ export function winogradLaunches(
     bandPitch: size(bandPitch),
     data: { start: size(2 * bandLength), pitch: dataPitch },
     products: { start: size(productsStart), pitch: productPitch },
+    linesAhead: linesAheadFor(tile, Math.min(patches, block.rows), bytes),
     flag,
     epilogue: epilogueSpec(destinationOf(step, outputShape, step.epilogue), target),
   };

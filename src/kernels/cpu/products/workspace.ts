@@ -5,24 +5,47 @@ import type { Candidate, Form, Launch, Program } from '../../program.ts';
 
 /** A candidate that may be one part of a larger program. */
 export interface Method extends Candidate {
+  /** Of the whole step on one thread. Only its order among others means much. */
+  readonly cycles: number;
   launches(workspace: Workspace): Launch[];
+}
+
+export function ranked<Item extends { readonly cycles: number }>(items: Item[]): Item[] {
+  return items.sort((first, second) => first.cycles - second.cycles);
 }
 
 export class Workspace {
   readonly #firstPosition: number;
-  /** Forms, and the bytes of scratch buffers, in the order asked for. */
+  /** Forms, and the bytes of scratch buffers, in the order first asked for. */
   readonly #claims: (Form<Program> | number)[] = [];
+  /** The claims that launches still being written may use. */
+  readonly #busy: number[] = [];
 
   constructor(inputs: number) {
     this.#firstPosition = 1 + inputs;
   }
 
   scratch(element: ElementType, length: number): BufferSlot {
-    return buffer(this.#claim(length * ELEMENT_BYTES[element]), element, true);
+    let index = this.#claims.findIndex((claim, at) => typeof claim === 'number' && !this.#busy.includes(at));
+    if (index < 0) index = this.#claims.push(0) - 1;
+    this.#claims[index] = Math.max(this.#claims[index] as number, length * ELEMENT_BYTES[element]);
+    this.#busy.push(index);
+    return buffer(this.#firstPosition + index, element, true);
   }
 
   form(element: ElementType, form: Form<Program>): BufferSlot {
-    return buffer(this.#claim(form), element);
+    const isSame = (claim: Form<Program> | number): boolean =>
+      typeof claim !== 'number' && claim.input === form.input && claim.key === form.key;
+    const known = this.#claims.findIndex(isSame);
+    return buffer(this.#firstPosition + (known < 0 ? this.#claims.push(form) - 1 : known), element);
+  }
+
+  /** The scratch that `write` asks for is free again for the launches that come after its own. */
+  borrowing(write: () => Launch[]): Launch[] {
+    const held = this.#busy.length;
+    const launches = write();
+    this.#busy.length = held;
+    return launches;
   }
 
   /** Renumbers the buffers, since a program lists its forms before its scratch. */
@@ -36,9 +59,5 @@ export class Workspace {
     const renumber = (position: number): number => (position < first ? position : positions[position - first]);
     const renumbered = launches.map((launch) => ({ ...launch, buffers: launch.buffers.map(renumber) }));
     return { launches: renumbered, forms, scratch };
-  }
-
-  #claim(claim: Form<Program> | number): number {
-    return this.#firstPosition + this.#claims.push(claim) - 1;
   }
 }

@@ -85,6 +85,11 @@ const CASES: [string, string, () => Case, object?][] = [
     'conv.direct',
     () => convCase([1, 50, 9, 9], 7, [3, 3], { dilation: [7, 7], padding: [7, 7, 7, 7] }),
   ],
+  [
+    'a strided window',
+    'conv.unfolded',
+    () => convCase([2, 4, 9, 13], 34, [3, 2], { groups: 2, stride: [2, 2], padding, biasAxis: 0 }),
+  ],
   ['one filter a channel', 'conv.depthwise', () => convCase([2, 5, 9, 30], 5, [3, 3], { groups: 5, padding })],
   ['pointwise groups', 'matmul.small', () => convCase([2, 6, 5, 7], 8, [1, 1], { groups: 2, biasAxis: 1 })],
   [
