@@ -5,7 +5,7 @@
  * that. So each call also pays rent: what it lost against the best placement in the long run. Once the rent reaches the
  * price of moving, the move is made, which never costs more than twice what foresight would have.
  */
-import { DeviceUnavailableError } from '../core/errors.ts';
+import { DeviceUnavailableError, OutOfMemoryError } from '../core/errors.ts';
 import { hashOfText } from '../core/hash.ts';
 import { andThen, paced, runToEnd } from '../core/pacing.ts';
 import { RecentMap } from '../core/recent-map.ts';
@@ -20,7 +20,7 @@ import { rooflineMs } from '../tune/profile.ts';
 import { type Conditions, UNKNOWN_CONDITIONS } from './conditions.ts';
 import { type Agenda, Decision, type Prospect } from './decision.ts';
 import type { Backend, Fleet } from './fleet.ts';
-import { backendOffer, isLasting, type Offer, problemOf, type Situation, seatOffer } from './offers.ts';
+import { backendOffer, isLasting, NO_ROOM, type Offer, problemOf, type Situation, seatOffer } from './offers.ts';
 import { outcomeOf, place, scoreFor } from './placement.ts';
 import type { Seat } from './seat.ts';
 import { DEEP_QUEUE, objectiveOf, type Strategy } from './strategy.ts';
@@ -282,9 +282,11 @@ function moverOf({ plan, offers, leaves }: Situation, assignment: readonly numbe
   return moved.sort((a, b) => plan.bytes[b] - plan.bytes[a])[0];
 }
 
-function unplaceable({ ops, workload }: Job, offers: readonly Offer[], step: number): DeviceUnavailableError {
+function unplaceable({ ops, workload }: Job, offers: readonly Offer[], step: number): Error {
   const causes = offers.map(({ id, quotes }) => `${id}: ${quotes[step].refusal ?? 'not allowed'}`).join('; ');
-  return new DeviceUnavailableError(
-    `no device can run ${ops.join(', ')} on ${workload.dtype}${causes && ` (${causes})`}`,
+  if (offers.some(({ quotes }) => quotes[step].refusal === NO_ROOM)) {
+    return new OutOfMemoryError(`no device has room for the ${workload.memoryBytes} bytes of ${ops.join(', ')} (${causes})`);
+  }
+  return new DeviceUnavailableError(`no device can run ${ops.join(', ')} on ${workload.dtype}${causes && ` (${causes})`}`,
   );
 }

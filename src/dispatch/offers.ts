@@ -17,6 +17,8 @@ const CONTENDED_SLOWDOWN = 2;
 /** Until a device has compiled something. */
 const ASSUMED_COMPILE_MS = { host: 1, other: 20 };
 
+export const NO_ROOM = 'the step does not fit in its memory or its largest buffer';
+
 export interface Quote {
   readonly binding: Binding | undefined;
   readonly ms: number;
@@ -51,9 +53,9 @@ function refusalOf(seat: Seat, binding: Binding, bytes: readonly number[], freeB
   const { space, device } = seat;
   // The host's limit is enforced when memory is asked for, since everything passes through it.
   if (!space.device) return undefined;
-  if (Math.max(...bytes) > device.info.maxBufferBytes) return 'a buffer is larger than it allows';
+  if (Math.max(...bytes) > device.info.maxBufferBytes) return NO_ROOM;
   const room = Math.min(space.limitBytes, freeBytes + space.usedBytes + space.pooledBytes);
-  return binding.job.workload.memoryBytes > room ? 'the step does not fit in its memory' : undefined;
+  return binding.job.workload.memoryBytes > room ? NO_ROOM : undefined;
 }
 
 export function seatOffer(

@@ -6,9 +6,9 @@ const BALLAST_BYTES = 128 * 2 ** 20;
 /** A busy machine can use up the patience before the collector has had a chance. */
 const LEAST_TURNS = 8;
 
-let collecting: Promise<void> | undefined;
+let collecting: Promise<boolean> | undefined;
 
-async function collect(patienceMs: number): Promise<void> {
+async function collect(patienceMs: number): Promise<boolean> {
   let isCollected = false;
   const registry = new FinalizationRegistry(() => {
     isCollected = true;
@@ -23,13 +23,14 @@ async function collect(patienceMs: number): Promise<void> {
   // Each registry's finalizers run in a task of their own. The unregistering only keeps this one alive until here.
   await nextTurn();
   registry.unregister(registry);
+  return isCollected;
 }
 
 /**
  * Gets dropped tensors finalized. The collector cannot see the device memory behind a small handle, so it is shown
- * ballast until it has run.
+ * ballast until it has run. Says whether it did.
  */
-export function collectGarbage(patienceMs: number): Promise<void> {
+export function collectGarbage(patienceMs: number): Promise<boolean> {
   collecting ??= collect(patienceMs).finally(() => {
     collecting = undefined;
   });

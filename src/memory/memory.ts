@@ -166,8 +166,8 @@ export class Memory {
   async #allocateUnderPressure(space: Space, bytes: number, earlier?: OutOfMemoryError): Promise<Block> {
     let refusal = earlier;
     if (bytes <= space.limitBytes) {
-      await collectGarbage(refusal || !space.fits(bytes) ? FULL_PATIENCE_MS : TIDYING_PATIENCE_MS);
-      this.#watermarks.set(space, 1.5 * space.usedBytes);
+      const patienceMs = refusal || !space.fits(bytes) ? FULL_PATIENCE_MS : TIDYING_PATIENCE_MS;
+      if (await collectGarbage(patienceMs)) this.#watermarks.set(space, 1.5 * space.usedBytes);
       do {
         const pooled = space.reuse(bytes);
         if (pooled) return pooled;

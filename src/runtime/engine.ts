@@ -189,6 +189,7 @@ export class Engine {
   #tryToRun(request: Request): Promise<unknown> | undefined {
     request.isRunning = false;
     if (!this.fleet.isStarted || this.#closing) return this.start();
+    if (request.needsRoom && this.activity.inFlight > 0) return this.activity.idle();
     if (this.#unclockedMs > MS_PER_CLOCK_READING) {
       this.#unclockedMs = 0;
       this.#hooks.working();
@@ -290,6 +291,10 @@ export class Engine {
   async #recover(execution: Execution, request: Request, error: unknown): Promise<void> {
     execution.release();
     request.isDelivering = false;
+    if (error instanceof OutOfMemoryError && !request.needsRoom) {
+      request.needsRoom = true;
+      return;
+    }
     const { suspect, decision } = execution;
     const device = culpritOf(error) ?? suspect?.station.device;
     const seat = [...decision.seats, ...this.fleet.seats].find((candidate) => candidate.device === device);
