@@ -13,11 +13,20 @@ import type { Convention } from '../../emit/x86/convention.ts';
 import { BARE, CONDITION, FLOAT, X86 } from '../../emit/x86/encodings.ts';
 import { Handwritten } from '../../emit/x86/handwritten.ts';
 import { RECORD } from '../host/job.ts';
+import type { ThreadExit } from './system.ts';
 
 /** Two cache lines, since processors fetch them in pairs. The control block is one such unit and then one per thread. */
 export const SLOT_BYTES = 128;
 /** Byte offsets in a thread's slot. */
-export const SLOT = { state: 0, nextTask: 8, endTask: 16, semaphore: 24, thread: 32, semaphoreStorage: 64 } as const;
+export const SLOT = {
+  state: 0,
+  nextTask: 8,
+  endTask: 16,
+  semaphore: 24,
+  thread: 32,
+  handle: 40,
+  semaphoreStorage: 64,
+} as const;
 export const STATE = { idle: 0, offered: 1, working: 2, asleep: 3, stopped: 4 } as const;
 /** The time-stamp counter runs within a factor of two of this, which is close enough for time limits. */
 export const TICKS_PER_MS = 2_500_000;
@@ -138,6 +147,31 @@ export function emitWorker(convention: Convention): Uint8Array {
   code.jump(idle);
 
   code.bind(stop);
+  code.return(0);
+  return code.finish();
+}
+
+/**
+ * `dismiss(control)`: ends every pool thread, for a JavaScript worker that exits or is terminated without closing the
+ * device. The handle in the leader's slot is the key that registered this function.
+ */
+export function emitDismissal(convention: Convention, threads: number, { entries }: ThreadExit): Uint8Array {
+  const code = new Handwritten(convention);
+  const done = new Label();
+  code.load(CONTROL, code.arguments[0]);
+  code.op(X86.xor, OTHER, OTHER);
+  const nextWorker = code.bind();
+  code.op(X86.lea, OTHER, at(OTHER, 1));
+  code.jumpWhen(OTHER, 'ge', { value: threads }, done);
+  findSlot(code, OTHER_SLOT, OTHER);
+  code.load(SPARE, at(OTHER_SLOT, SLOT.handle));
+  code.jumpWhen(SPARE, 'eq', { value: 0 }, nextWorker);
+  code.store(at(OTHER_SLOT, SLOT.state), { value: STATE.stopped });
+  code.call(POST, at(OTHER_SLOT, SLOT.semaphore));
+  code.call({ value: entries.join }, SPARE, { value: 0 });
+  code.jump(nextWorker);
+  code.bind(done);
+  code.call({ value: entries.deleteKey }, at(CONTROL, SLOT_BYTES + SLOT.handle));
   code.return(0);
   return code.finish();
 }

@@ -3,6 +3,7 @@
  * and do not keep the process alive. A job that outlasts the caller's time is led to its end from one of libuv's
  * threads, which does keep the process alive, and reports back through the event loop.
  */
+import { isMainThread } from 'node:worker_threads';
 import { DeviceError, messageOf } from '../../core/errors.ts';
 import type { HostBuffer } from '../../core/host-buffer.ts';
 import type { Awaitable } from '../../core/pacing.ts';
@@ -18,8 +19,17 @@ import {
   placeCode,
 } from './code-memory.ts';
 import { addressOf, allocateHost } from './host-memory.ts';
-import { emitInlineRunner, emitLeader, emitWorker, SLOT, SLOT_BYTES, STATE, TICKS_PER_MS } from './pool-code.ts';
-import type { Semaphore, System } from './system.ts';
+import {
+  emitDismissal,
+  emitInlineRunner,
+  emitLeader,
+  emitWorker,
+  SLOT,
+  SLOT_BYTES,
+  STATE,
+  TICKS_PER_MS,
+} from './pool-code.ts';
+import type { Semaphore, System, Thread } from './system.ts';
 
 const NO_TIME_LIMIT = Number.MAX_SAFE_INTEGER;
 const SMALLEST_TABLE = 512;
@@ -27,7 +37,7 @@ const SMALLEST_TABLE = 512;
 interface PoolThread {
   readonly slot: number;
   readonly semaphore: Semaphore;
-  readonly join: (() => void) | undefined;
+  readonly thread: Thread | undefined;
 }
 
 /** Memory for a job, which grows to fit. */
@@ -48,6 +58,7 @@ class Table {
 export class ThreadPool implements Executor<HostBuffer> {
   readonly addressOf = addressOf;
   readonly #system: System;
+  readonly #threads: number;
   readonly #controlBytes: number;
   readonly #inline = new Table();
   readonly #pooled = new Table();
@@ -57,10 +68,12 @@ export class ThreadPool implements Executor<HostBuffer> {
   #control = 0;
   #lead: NativeFunction | undefined;
   #workerEntry: number | undefined;
+  #exitKey: number | undefined;
   readonly #workers: PoolThread[] = [];
 
   constructor(system: System, threads: number) {
     this.#system = system;
+    this.#threads = threads;
     this.#controlBytes = SLOT_BYTES * (threads + 1);
     this.#runInline = callable(this.#place(emitInlineRunner(HOST_CONVENTION)), 1);
   }
@@ -95,12 +108,14 @@ export class ThreadPool implements Executor<HostBuffer> {
 
   /** No job may be in flight, or be run afterwards. */
   close(): void {
+    if (this.#exitKey !== undefined) this.#system.threadExit?.deleteKey(this.#exitKey);
+    this.#exitKey = undefined;
     for (const { slot, semaphore } of this.#workers) {
       this.#write(slot + SLOT.state, STATE.stopped);
       semaphore.post();
     }
-    for (const { semaphore, join } of this.#workers.splice(0)) {
-      join?.();
+    for (const { semaphore, thread } of this.#workers.splice(0)) {
+      thread?.join();
       semaphore.destroy();
     }
     for (const code of this.#codes.splice(0)) freeCode(this.#system, code);
@@ -111,19 +126,27 @@ export class ThreadPool implements Executor<HostBuffer> {
   #prepare(): NativeFunction {
     this.#control ||= mapPages(this.#system, this.#controlBytes);
     this.#write(this.#control, ...this.#system.entries);
+    const { threadExit } = this.#system;
+    if (threadExit && !isMainThread) {
+      const { entry } = this.#place(emitDismissal(HOST_CONVENTION, this.#threads, threadExit));
+      this.#exitKey ??= threadExit.register(entry, this.#control);
+      this.#write(this.#control + SLOT_BYTES + SLOT.handle, this.#exitKey ?? 0);
+    }
     this.#lead = callable(this.#place(emitLeader(HOST_CONVENTION)), 3);
     return this.#lead;
   }
 
   /** If the system has no thread to give, the others take over this one's tasks. */
   #startWorker(): void {
-    const thread = this.#workers.length + 1;
-    const slot = this.#control + SLOT_BYTES * (thread + 1);
+    const number = this.#workers.length + 1;
+    const slot = this.#control + SLOT_BYTES * (number + 1);
     this.#workerEntry ??= this.#place(emitWorker(HOST_CONVENTION)).entry;
     const semaphore = this.#system.createSemaphore(slot + SLOT.semaphoreStorage);
     this.#write(slot + SLOT.semaphore, semaphore.handle);
-    this.#write(slot + SLOT.thread, thread);
-    this.#workers.push({ slot, semaphore, join: this.#system.startThread(this.#workerEntry, slot) });
+    this.#write(slot + SLOT.thread, number);
+    const thread = this.#system.startThread(this.#workerEntry, slot);
+    this.#write(slot + SLOT.handle, thread?.handle ?? 0);
+    this.#workers.push({ slot, semaphore, thread });
   }
 
   #write(address: number, ...values: number[]): void {

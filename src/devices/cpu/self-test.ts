@@ -84,7 +84,7 @@ function runTrial(ffi: Koffi, system: System, { codes, job }: Trial): void {
   write(control, ...system.entries);
   write(slot + job.fields.semaphore, semaphore.handle);
   write(slot + job.fields.thread, 1);
-  const joinWorker = system.startThread(worker, slot);
+  const thread = system.startThread(worker, slot);
   const output = new Int32Array(job.tasks);
   const table = system.map(4096);
   system.copy(table, Float64Array.of(first, job.tasks, 2, 5, Number(ffi.address(output))));
@@ -92,7 +92,7 @@ function runTrial(ffi: Koffi, system: System, { codes, job }: Trial): void {
   const finish = (): void => {
     write(slot + job.fields.state, job.stopped);
     semaphore.post();
-    joinWorker?.();
+    thread?.join();
     process.stdout.write(output.join() === job.expected.join() ? 'passed' : 'it gave wrong results');
   };
   // The delay lets the worker fall asleep, so that waking it is tried too.

@@ -9,12 +9,27 @@ export interface System {
   seal(address: number, bytes: number): boolean;
   unmap(address: number, bytes: number): void;
   copy(address: number, source: ArrayBufferView): void;
-  /** Runs the function at `entry` on a new thread, and returns what joins it, or `undefined` if there is none to be had. */
-  startThread(entry: number, argument: number): (() => void) | undefined;
+  /** Runs the function at `entry` on a new thread, if there is one to be had. */
+  startThread(entry: number, argument: number): Thread | undefined;
   /** `storage` is 64 bytes that the semaphore may live in. */
   createSemaphore(storage: number): Semaphore;
   /** Addresses of functions for generated code to call: `wait(semaphore, -1)`, `post(semaphore, 1, 0)` and `yield()`. */
   readonly entries: readonly [wait: number, post: number, pause: number];
+  /** POSIX only. */
+  readonly threadExit?: ThreadExit;
+}
+
+export interface Thread {
+  readonly handle: number;
+  join(): void;
+}
+
+export interface ThreadExit {
+  /** Has the function at `entry` called when the calling thread ends, unless the key returned is deleted first. */
+  register(entry: number, argument: number): number | undefined;
+  deleteKey(key: number): void;
+  /** For generated code: `join(thread, 0)` and `deleteKey(key)`. */
+  readonly entries: { readonly join: number; readonly deleteKey: number };
 }
 
 export interface Semaphore {
@@ -64,7 +79,8 @@ export function bindSystem(ffi: Koffi): System {
       copy,
       startThread(entry, argument) {
         const thread = new BigUint64Array(1);
-        return createThread(thread, 0, entry, argument) === 0 ? () => joinThread(Number(thread[0]), 0) : undefined;
+        if (createThread(thread, 0, entry, argument) !== 0) return undefined;
+        return { handle: Number(thread[0]), join: () => joinThread(Number(thread[0]), 0) };
       },
       createSemaphore(storage) {
         const handle = darwin ? create(0) : storage;
@@ -72,6 +88,16 @@ export function bindSystem(ffi: Koffi): System {
         return { handle, post: () => signal(handle), destroy: () => destroy(handle) };
       },
       entries: [find(wait), find(post), find('sched_yield')],
+      threadExit: {
+        register(entry, argument) {
+          const key = new BigUint64Array(1);
+          if (bind('pthread_key_create', 'pn')(key, entry) !== 0) return undefined;
+          bind('pthread_setspecific', 'nn')(Number(key[0]), argument);
+          return Number(key[0]);
+        },
+        deleteKey: (key) => bind('pthread_key_delete', 'n')(key),
+        entries: { join: find('pthread_join'), deleteKey: find('pthread_key_delete') },
+      },
     };
   }
 
@@ -90,10 +116,11 @@ export function bindSystem(ffi: Koffi): System {
       startThread(entry, argument) {
         const thread = createThread(0, 0, entry, argument, 0, 0);
         if (thread === 0) return undefined;
-        return () => {
+        const join = (): void => {
           wait(thread, forever);
           close(thread);
         };
+        return { handle: thread, join };
       },
       createSemaphore() {
         const handle = createSemaphore(0, 0, 2 ** 31 - 1, 0);

@@ -1,6 +1,10 @@
+import { once } from 'node:events';
 import { readdirSync, readFileSync } from 'node:fs';
 import { freemem } from 'node:os';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { fileURLToPath } from 'node:url';
+import { Worker } from 'node:worker_threads';
+import { build as bundle } from 'esbuild';
 import { describe, expect, it } from 'vitest';
 import { DeviceLostError, OutOfMemoryError } from '../../../src/core/errors.ts';
 import { bytesOf } from '../../../src/core/host-buffer.ts';
@@ -104,6 +108,37 @@ describe.runIf(canRun(32))('the cpu device', () => {
       await device.close();
       await expect.poll(started).toEqual([]);
     },
+  );
+
+  it.runIf(process.platform === 'linux')(
+    'leaves no thread behind when a worker is terminated in a launch',
+    async () => {
+      const moduleUrl = new URL('../../../src/devices/cpu/open.ts', import.meta.url).href;
+      const contents = `
+      import { parentPort } from 'node:worker_threads';
+      import { openCpuDevice } from ${JSON.stringify(fileURLToPath(moduleUrl))};
+      const device = await openCpuDevice({});
+      const [from, to] = [0, 1].map(() => device.allocate(2 ** 26));
+      for (;;) {
+        const copying = device.read(from, to);
+        parentPort.postMessage('copying');
+        await copying;
+      }`;
+      const bundled = await bundle({
+        stdin: { contents, resolveDir: '.' },
+        bundle: true,
+        format: 'esm',
+        platform: 'node',
+        write: false,
+        define: { 'import.meta.url': JSON.stringify(moduleUrl) },
+      });
+      const before = readdirSync('/proc/self/task');
+      const worker = new Worker(new URL(`data:text/javascript,${encodeURIComponent(bundled.outputFiles[0].text)}`));
+      await once(worker, 'message');
+      await worker.terminate();
+      await expect.poll(() => readdirSync('/proc/self/task').filter((id) => !before.includes(id))).toEqual([]);
+    },
+    30_000,
   );
 
   it.each([1, 1000, 2 ** 20, 5_000_003])('copies exactly %i bytes, at any alignment', async (length) => {
