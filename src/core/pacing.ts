@@ -83,3 +83,15 @@ export function runToEnd<T>(work: Generator<void, T>): T {
     if (done) return value;
   }
 }
+
+/** Small items of work between looks at the clock. */
+export const ITEMS_PER_PACE = 64;
+
+/** A loop that gives the event loop its turns, at little cost to each item. */
+export async function forEachPaced<T>(items: Iterable<T>, visit: (item: T) => void): Promise<void> {
+  let visits = 0;
+  for (const item of items) {
+    visit(item);
+    if (++visits % ITEMS_PER_PACE === 0) await pace();
+  }
+}

@@ -1,5 +1,6 @@
 import { ArgumentError, FileError, OutOfMemoryError } from '../core/errors.ts';
 import type { HostTensor } from '../core/host-buffer.ts';
+import { forEachPaced } from '../core/pacing.ts';
 import { type ByteSink, type ByteSource, byteLengthOf, memorySource, naming, quote } from '../formats/bytes.ts';
 import type { FileTensor } from '../formats/elements.ts';
 import {
@@ -124,7 +125,17 @@ export function fileFunctions(runtime: Runtime, access: FileAccess): FileFunctio
       adopt(runtime, (await read(runtime, access, 'load', source, options)) as FileTensor),
     async loadAll(source: FileSource, options?: LoadOptions): Promise<Record<string, Tensor>> {
       const tensors = (await read(runtime, access, 'loadAll', source, options)) as Map<string, FileTensor>;
-      return Object.fromEntries([...tensors].map(([name, host]) => [name, adopt(runtime, host)]));
+      const record = {};
+      await forEachPaced(tensors, ([name, host]) => {
+        // Assigning would treat the name __proto__ as something else.
+        Object.defineProperty(record, name, {
+          value: adopt(runtime, host),
+          enumerable: true,
+          writable: true,
+          configurable: true,
+        });
+      });
+      return record;
     },
     async save(path: FileLocation, tensors: Saved): Promise<void> {
       if (!isLocation(path)) throw new ArgumentError('save: the first argument must be a path or a file URL');

@@ -1,7 +1,7 @@
 /** From a decoded model to a graph that is known to be runnable, before any weight is read. */
 import type { DType } from '../core/dtype.ts';
 import { ModelError, messageOf } from '../core/errors.ts';
-import { pace } from '../core/pacing.ts';
+import { forEachPaced, pace } from '../core/pacing.ts';
 import { quote } from '../formats/bytes.ts';
 import { dtypeOf } from '../formats/elements.ts';
 import {
@@ -94,7 +94,7 @@ function constantOf([attribute]: Iterable<Attribute>): Constant {
   return typeof value === 'object' ? new HostArray(type, [value.length], value) : new HostArray(type, [], [value]);
 }
 
-function checkDefinitions({ nodes, constants, inputs, outputs }: Graph): void {
+async function checkDefinitions({ nodes, constants, inputs, outputs }: Graph): Promise<void> {
   const defined = new Set(constants.keys());
   const define = (name: string): void => {
     if (name && defined.has(name)) throw new ModelError(`${quote(name)} is defined twice`);
@@ -104,10 +104,10 @@ function checkDefinitions({ nodes, constants, inputs, outputs }: Graph): void {
     if (!name || !defined.has(name)) throw new ModelError(`${quote(name)} is used but never defined`);
   };
   for (const { name } of inputs) define(name);
-  for (const node of nodes) {
+  await forEachPaced(nodes, (node) => {
     node.inputs.filter(Boolean).forEach(use);
     node.outputs.forEach(define);
-  }
+  });
   if (outputs.length === 0) throw new ModelError('the model has no outputs');
   for (const { name } of outputs) use(name);
 }
@@ -143,6 +143,6 @@ export async function graphOf(model: ModelProto): Promise<Graph> {
     const listed = [...problems].slice(0, MAX_PROBLEMS_LISTED).sort().join(', ');
     throw new ModelError(`not supported: ${listed}${problems.size > MAX_PROBLEMS_LISTED ? ', and more' : ''}`);
   }
-  checkDefinitions(graph);
+  await checkDefinitions(graph);
   return graph;
 }

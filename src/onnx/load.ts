@@ -6,7 +6,7 @@ import { libraryOf } from './library.ts';
 import { Model } from './model.ts';
 import { Program } from './program.ts';
 import { rewrite } from './rewrite.ts';
-import { loadWeights, WeightReader } from './weights.ts';
+import { loadWeights, tensorsIn, WeightReader } from './weights.ts';
 
 export async function loadModel(file: OpenFile, runtime: Runtime): Promise<Model> {
   const library = libraryOf(runtime);
@@ -15,7 +15,12 @@ export async function loadModel(file: OpenFile, runtime: Runtime): Promise<Model
   try {
     const graph = await rewrite(await reader.withSmallConstants(checked));
     const program = await Program.of(graph, library);
-    return new Model(graph, program, await loadWeights(graph, program, reader, library), library);
+    const weights = await loadWeights(graph, program, reader, library);
+    for (const { operator, inputs } of program.instructions) {
+      if (!operator.isProduct) continue;
+      for (const weight of tensorsIn(inputs.slice(0, 2).map((slot) => weights[slot]))) runtime.expectReuse(weight);
+    }
+    return new Model(graph, program, weights, library);
   } finally {
     await reader.close();
   }

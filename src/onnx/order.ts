@@ -1,5 +1,5 @@
 import { ModelError } from '../core/errors.ts';
-import { pace } from '../core/pacing.ts';
+import { forEachPaced, ITEMS_PER_PACE, pace } from '../core/pacing.ts';
 import { quote } from '../formats/bytes.ts';
 
 interface Linked {
@@ -7,28 +7,25 @@ interface Linked {
   readonly outputs: readonly string[];
 }
 
-/** Nodes visited between looks at the clock. */
-export const NODES_PER_PACE = 64;
-
-export function producersOf<T extends Linked>(nodes: readonly T[]): Map<string, T> {
+export async function producersOf<T extends Linked>(nodes: readonly T[]): Promise<Map<string, T>> {
   const producers = new Map<string, T>();
-  for (const node of nodes) {
+  await forEachPaced(nodes, (node) => {
     for (const name of node.outputs) {
       if (producers.has(name)) throw new ModelError(`${quote(name)} is defined twice`);
       if (name) producers.set(name, node);
     }
-  }
+  });
   return producers;
 }
 
 /** The nodes that `outputs` need, each after those that it reads. It keeps its own stack, as graphs may be very deep. */
 export async function neededNodes<T extends Linked>(nodes: readonly T[], outputs: readonly string[]): Promise<T[]> {
-  const producers = producersOf(nodes);
+  const producers = await producersOf(nodes);
   const isDone = new Map<T, boolean>();
   const ordered: T[] = [];
   const stack: { node?: T; inputs: readonly string[]; next: number }[] = [{ inputs: outputs, next: 0 }];
   for (let visits = 1; stack.length > 0; visits++) {
-    if (visits % NODES_PER_PACE === 0) await pace();
+    if (visits % ITEMS_PER_PACE === 0) await pace();
     const top = stack[stack.length - 1];
     if (top.next === top.inputs.length) {
       stack.pop();
@@ -47,10 +44,10 @@ export async function neededNodes<T extends Linked>(nodes: readonly T[], outputs
 }
 
 /** How many times each value is read, by nodes or as an output of the model. */
-export function countUses(nodes: readonly Linked[], outputs: readonly string[]): Map<string, number> {
+export async function countUses(nodes: readonly Linked[], outputs: readonly string[]): Promise<Map<string, number>> {
   const uses = new Map<string, number>();
-  for (const names of [outputs, ...nodes.map((node) => node.inputs)]) {
+  await forEachPaced([outputs, ...nodes.map((node) => node.inputs)], (names) => {
     for (const name of names) uses.set(name, (uses.get(name) ?? 0) + 1);
-  }
+  });
   return uses;
 }

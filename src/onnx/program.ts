@@ -3,7 +3,7 @@
  * on weights, once per set of input shapes for shape arithmetic, and on every run for the rest.
  */
 import { RidgepointError } from '../core/errors.ts';
-import { pace } from '../core/pacing.ts';
+import { forEachPaced, ITEMS_PER_PACE, pace } from '../core/pacing.ts';
 import { prefixed, quote } from '../formats/bytes.ts';
 import { scope } from '../runtime/scope.ts';
 import { Tensor } from '../runtime/tensor.ts';
@@ -12,7 +12,6 @@ import { HostArray } from './host-array.ts';
 import { hostArrayOf, isKeptOnHost, type Library, share, type Value } from './library.ts';
 import { Call, type GraphNode, type Operator } from './operators/operator.ts';
 import { OPERATORS } from './operators/table.ts';
-import { NODES_PER_PACE } from './order.ts';
 
 export const STAGE = { load: 0, shapes: 1, run: 2 } as const;
 type Stage = (typeof STAGE)[keyof typeof STAGE];
@@ -51,10 +50,7 @@ export class Program {
     const program = new Program(graph, library);
     for (const name of graph.constants.keys()) program.#define(name, STAGE.load);
     for (const { name } of graph.inputs) program.#define(name, STAGE.run);
-    for (const node of graph.nodes) {
-      program.#append(node);
-      await pace();
-    }
+    await forEachPaced(graph.nodes, (node) => program.#append(node));
     await program.#planFrees();
     return program;
   }
@@ -101,13 +97,12 @@ export class Program {
     for (const { stage, inputs: slots } of this.instructions) {
       for (const slot of slots) if (this.#stages[slot] < stage) settled.add(slot);
     }
-    for (const instruction of this.instructions.toReversed()) {
+    await forEachPaced(this.instructions.toReversed(), (instruction) => {
       for (const slot of [...instruction.inputs, ...instruction.outputs]) {
         if (!settled.has(slot)) instruction.frees.push(slot);
         settled.add(slot);
       }
-      await pace();
-    }
+    });
   }
 
   /** Builds the instructions' tensors, lazily, into `slots`. It waits only where JavaScript needs a value. */
@@ -128,7 +123,7 @@ export class Program {
         throw prefixed(`${node.operator} ${quote(node.name || node.outputs[0])}`, error);
       }
       for (const slot of instruction.frees) free(slots, slot);
-      if (index % NODES_PER_PACE === NODES_PER_PACE - 1) {
+      if (index % ITEMS_PER_PACE === ITEMS_PER_PACE - 1) {
         const turn = pace();
         if (turn) await turn;
       }

@@ -3,7 +3,7 @@
  * Fusing neighbours is left to the runtime, which does it for hand-written models too.
  */
 import type { DType } from '../core/dtype.ts';
-import { pace } from '../core/pacing.ts';
+import { forEachPaced } from '../core/pacing.ts';
 import { derivedName, type Graph } from './graph.ts';
 import { HostArray } from './host-array.ts';
 import type { GraphNode } from './operators/operator.ts';
@@ -130,8 +130,8 @@ function splitBatchNorm(node: GraphNode, convolution: GraphNode | undefined): Gr
 /** The graph's scalar constants must be on the host by now. */
 export async function rewrite(graph: Graph): Promise<Graph> {
   const outputs = graph.outputs.map(({ name }) => name);
-  const producers = producersOf(graph.nodes);
-  const uses = countUses(graph.nodes, outputs);
+  const producers = await producersOf(graph.nodes);
+  const uses = await countUses(graph.nodes, outputs);
   const gelus = new GeluFinder(graph, producers);
   const joined = new ProjectionJoiner(graph, producers, uses).replacements();
   const fixed = new Set(['', ...graph.constants.keys()]);
@@ -141,14 +141,13 @@ export async function rewrite(graph: Graph): Promise<Graph> {
     [...weights, ...before.inputs.slice(1)].every((name) => fixed.has(name));
 
   const nodes: GraphNode[] = [];
-  for (const node of graph.nodes) {
+  await forEachPaced(graph.nodes, (node) => {
     if (node.inputs.every((name) => fixed.has(name))) for (const name of node.outputs) fixed.add(name);
     if (node.operator === 'BatchNormalization') {
       const before = producers.get(node.inputs[0]);
       const isPerChannel = node.attributes.get('spatial') !== 0;
       nodes.push(...splitBatchNorm(node, isPerChannel && foldsInto(node, before) ? before : undefined));
     } else nodes.push(...(joined.get(node) ?? [gelus.replacement(node) ?? node]));
-    await pace();
-  }
+  });
   return { ...graph, nodes: await neededNodes(nodes, outputs) };
 }

@@ -1,5 +1,6 @@
 /** Reads a model's constants, and computes once whatever depends on them alone. */
 import { ModelError, RidgepointError, ShapeError } from '../core/errors.ts';
+import { pace } from '../core/pacing.ts';
 import { formatShape, sizeOf } from '../core/shape.ts';
 import type { OpenFile } from '../files/access.ts';
 import { naming, quote, readBytes } from '../formats/bytes.ts';
@@ -62,7 +63,7 @@ export class WeightReader {
 
   /** The same graph with its small constants read, and its unused ones dropped. */
   async withSmallConstants(graph: Graph): Promise<Graph> {
-    const uses = countUses(
+    const uses = await countUses(
       graph.nodes,
       graph.outputs.map(({ name }) => name),
     );
@@ -104,6 +105,7 @@ export async function loadWeights(
   };
   try {
     for (const instruction of program.instructions) {
+      await pace();
       for (const name of instruction.node.inputs) await load(name);
       if (instruction.stage !== STAGE.load) continue;
       await program.execute([instruction], slots);

@@ -80,12 +80,12 @@ export const BATCH_NORM_PARTS: Operators = {
 };
 
 export const LAYER_OPERATORS: Operators = {
-  Gemm: { inputs: [2, 3], attributes: ['alpha', 'beta', 'transA', 'transB'], run: gemm },
+  Gemm: { inputs: [2, 3], attributes: ['alpha', 'beta', 'transA', 'transB'], isProduct: true, run: gemm },
   LayerNormalization: {
     inputs: [2, 3],
     outputs: 3,
     attributes: ['axis', 'epsilon', 'stash_type'],
     run: layerNormalization,
   },
-  MatMul: { inputs: [2, 2], run: (call) => call.tensor(0).matmul(call.tensor(1)) },
+  MatMul: { inputs: [2, 2], isProduct: true, run: (call) => call.tensor(0).matmul(call.tensor(1)) },
 };

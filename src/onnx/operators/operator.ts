@@ -26,6 +26,8 @@ export interface Operator {
   readonly attributes?: readonly string[];
   /** The inputs whose values JavaScript needs, such as axes. */
   readonly hostInputs?: readonly number[];
+  /** Whether its first two inputs are the operands of a product, which pays to lay weights out for. */
+  readonly isProduct?: boolean;
   /** Says at load what cannot be run, such as `in three dimensions`. */
   readonly refuse?: (node: Attributes) => string | undefined;
   /** Folds a node whose inputs are all on the host, or returns `undefined` to leave it to `run`. */

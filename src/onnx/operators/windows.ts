@@ -109,6 +109,6 @@ const SHARED = ['auto_pad', 'dilations', 'kernel_shape', 'pads', 'strides'];
 
 export const WINDOW_OPERATORS: Operators = {
   AveragePool: { inputs: [1, 1], attributes: [...SHARED, 'ceil_mode', 'count_include_pad'], refuse, run: averagePool },
-  Conv: { inputs: [2, 3], attributes: [...SHARED, 'group'], refuse, run: convolve },
+  Conv: { inputs: [2, 3], attributes: [...SHARED, 'group'], isProduct: true, refuse, run: convolve },
   MaxPool: { inputs: [1, 1], outputs: 2, attributes: [...SHARED, 'ceil_mode', 'storage_order'], refuse, run: maxPool },
 };
