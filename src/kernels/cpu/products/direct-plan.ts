@@ -64,6 +64,13 @@ function phasingOf({ window }: ConvStep, axis: number, mostHalo: number): Phasin
   return halo <= mostHalo ? { phases, shift, halo } : { phases: taps, shift: 0, halo: 0 };
 }
 
+/** How many of the zeros after a whole row can be those before the next. */
+function sharedPadding({ window, imageShape, outputShape }: ConvStep, { phases, halo }: Phasing): number {
+  if (phases > 1 || window.stride[1] > 1) return 0;
+  const before = window.padding[1];
+  return Math.max(0, Math.min(before, outputShape[3] + halo - before - imageShape[3], halo));
+}
+
 export function planDirect(step: ConvStep, schedule: DirectSchedule, target: CpuTarget): DirectPlan {
   const { tile } = schedule;
   const { groups, window } = step;
@@ -82,7 +89,8 @@ export function planDirect(step: ConvStep, schedule: DirectSchedule, target: Cpu
   const planes = y.phases * x.phases;
   const perPlane = room / planes;
   const blockWidth = evenPart(width, Math.min(MAX_BLOCK_WIDTH, Math.max(perPlane / (1 + y.halo) - x.halo, lanes)));
-  const pitch = blockWidth + x.halo;
+  const shared = blockWidth === width ? sharedPadding(step, x) : 0;
+  const pitch = blockWidth + x.halo - shared;
   const columnsOf = (rows: number): number => (rows - 1) * pitch + blockWidth;
 
   const perMultiply = multiplyCycles(arithmetic, target);
@@ -106,7 +114,7 @@ export function planDirect(step: ConvStep, schedule: DirectSchedule, target: Cpu
   });
 
   const columns = columnsOf(block.columns);
-  const planeLength = pitchFor((block.columns + y.halo) * pitch);
+  const planeLength = pitchFor((block.columns + y.halo) * pitch + shared);
   const planesLength = roundUp(chunkChannels * planes * planeLength, lanes);
   const ownBytes = (planesLength + block.rows * columns + chunkChannels * taps) * bytes;
   return {

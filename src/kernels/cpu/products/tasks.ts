@@ -10,7 +10,7 @@ export const MAX_TASK_CYCLES = 4e6;
 /** Cheaper items are grouped, so that claiming a task stays a small part of running it. */
 const MIN_TASK_CYCLES = 2e4;
 /** Work that repays waking one more thread. */
-const CYCLES_PER_THREAD = 4e4;
+const CYCLES_PER_THREAD = 2e4;
 /** How long the last thread is expected to run alone, as a share of one task. */
 const STRAGGLING = 0.25;
 /** The most scratch that all threads have for their own use. */

@@ -33,7 +33,7 @@ export interface WinogradSchedule {
 }
 
 /** With fewer channels, the transforms' rounding could pass the bound of a plain dot product of that depth. */
-const MIN_CHANNELS = 16;
+const MIN_CHANNELS: Readonly<Record<PatchSize, number>> = { 2: 16, 4: 32 };
 /** Keeps a block's data within a few megabytes, and its sums short. */
 const MAX_CHANNELS = 2048;
 const BLOCK_CHANNELS = 32;
@@ -58,7 +58,9 @@ export function suitsWinograd(step: ConvStep, schedule: WinogradSchedule, target
   const channels = step.imageShape[1];
   const isPlain = [0, 1].every((axis) => taps[axis] === TAPS && stride[axis] === 1 && dilation[axis] === 1);
   const hasRoom = reused || weightsLength(step, schedule) * arithmeticOf(dtype, target).bytes <= SCRATCH_BYTES / 2;
-  return isPlain && hasRoom && step.groups === 1 && channels >= MIN_CHANNELS && channels <= MAX_CHANNELS;
+  return (
+    isPlain && hasRoom && step.groups === 1 && channels >= MIN_CHANNELS[schedule.patch] && channels <= MAX_CHANNELS
+  );
 }
 
 function patchGrid({ outputShape }: ConvStep, patch: PatchSize): number[] {

@@ -95,7 +95,7 @@ const CASES: [string, string, () => Case, object?][] = [
   [
     'ragged patches of 4',
     'conv.winograd',
-    () => convCase([2, 17, 13, 18], 21, [3, 3], { padding, biasAxis: 1 }),
+    () => convCase([2, 33, 6, 13], 21, [3, 3], { padding, biasAxis: 1 }),
     { patch: 4 },
   ],
   ['ragged patches of 2', 'conv.winograd', () => convCase([1, 19, 8, 9], 35, [3, 3], { reused: true }), { patch: 2 }],
@@ -119,7 +119,7 @@ describe('numbers that are not finite', () => {
       },
     ],
   ])('reach the same outputs under Winograd: %s', (_, edit) => {
-    run(convCase([1, 16, 9, 9], 16, [3, 3], { padding, edit }), 'conv.winograd', avx2, { patch: 4 });
+    run(convCase([1, 32, 6, 7], 8, [3, 3], { padding, edit }), 'conv.winograd', avx2, { patch: 4 });
   });
 
   it.each([1, 9])('spread through the zeros of a sparse operand, to %d columns', (n) => {
