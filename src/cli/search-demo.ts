@@ -10,8 +10,10 @@ const CORPUS_SIZES = [100, 1_000, 10_000, 100_000];
 /** Each size repeats for this long, and at least `MIN_ROUNDS` times, so that packing and placement settle. */
 const MEASURE_MS = 250;
 const MIN_ROUNDS = 7;
-/** Plain loops are slow, so they check this many of the queries, spread from first to last. */
+/** Plain loops are slow, so they check as few as this of the queries. */
 const CHECKED_QUERIES = 4;
+/** They go on for this long, so that their best time is that of optimised code. */
+const LOOP_MS = 30;
 /** The bound on an f32 product of unit vectors. */
 const TOLERANCE = 1e-5;
 
@@ -53,8 +55,10 @@ function check(
 ): { worstError: number; loopMs: number } {
   let worstError = 0;
   let loopMs = Infinity;
-  for (let sample = 0; sample < CHECKED_QUERIES; sample++) {
-    const query = Math.round((sample * (QUERIES - 1)) / (CHECKED_QUERIES - 1));
+  const end = performance.now() + LOOP_MS;
+  for (let sample = 0; sample < CHECKED_QUERIES || performance.now() < end; sample++) {
+    // An odd stride reaches every query, and spreads the first few out.
+    const query = (sample * (QUERIES / CHECKED_QUERIES + 1)) % QUERIES;
     const start = performance.now();
     const { scores, best } = searchByLoops(corpus, queries.subarray(query * WIDTH, (query + 1) * WIDTH));
     loopMs = Math.min(loopMs, performance.now() - start);
@@ -113,7 +117,7 @@ export function describeSearches(results: readonly SearchResult[]): string {
   return [
     `The ${NEAREST} nearest of N random embeddings of ${WIDTH} numbers, for ${QUERIES} queries at a time.`,
     table(['N', 'device', 'ms', 'GFLOP/s', 'vs plain loops', 'worst error'], rows),
-    `Plain JavaScript loops checked and timed ${CHECKED_QUERIES} of the queries at each size. Why each device:`,
+    `Plain JavaScript loops checked and timed at least ${CHECKED_QUERIES} of the queries at each size. Why each device:`,
     ...results.map(({ embeddings, device, reason }) => `  ${figure(embeddings)} on ${device}: ${reason}`),
   ].join('\n');
 }
