@@ -55,7 +55,7 @@ function tiledProgram(step: ConvStep, schedule: ProductSchedule, target: GpuTarg
     ),
     axes: [[1], [2], [0, 3, 4]],
   });
-  if (taps === 1 || channels % schedule.tileDepth !== 0 || !reused) {
+  if (taps === 1 || channels % schedule.tileDepth !== 0) {
     const filter = { input: step.filter, ...contiguous([groups, rows, channels * taps]) };
     return {
       ...productLaunches(productOf(filter, taps === 1 ? [1, 2, 0] : [0, 1, 2]), schedule, spare, target),
@@ -64,15 +64,17 @@ function tiledProgram(step: ConvStep, schedule: ProductSchedule, target: GpuTarg
   }
 
   // With channels innermost, a whole tile shares one tap, and so one test of the bounds. The filter is reordered to match.
-  const reordered = pickAxes({ input: 0, dtype, ...contiguous([groups, rows, channels, taps]) }, [0, 3, 2, 1]);
   const shape = [groups, taps, channels, rows];
-  const { launch, bytes } = copyLaunch(reordered, shape, buffer(0, ELEMENT_TYPE[dtype], true), target);
-  const maker = { launches: [launch], forms: [], scratch: [] };
-  const filter = pickAxes({ input: spare - 1, ...contiguous([groups, taps * channels, rows]) }, [0, 2, 1]);
-  return {
-    ...productLaunches(productOf(filter, [1, 2, 0]), schedule, spare + 1, target),
-    forms: [{ input: step.filter, key: `filter by tap ${shape.join()}`, bytes, maker }],
+  const reorder = (input: number, to: number): ReturnType<typeof copyLaunch> => {
+    const view = pickAxes({ input, dtype, ...contiguous([groups, rows, channels, taps]) }, [0, 3, 2, 1]);
+    return copyLaunch(view, shape, buffer(to, ELEMENT_TYPE[dtype], true), target);
   };
+  const filter = pickAxes({ input: spare - 1, ...contiguous([groups, taps * channels, rows]) }, [0, 2, 1]);
+  const { launches, scratch } = productLaunches(productOf(filter, [1, 2, 0]), schedule, spare + 1, target);
+  const { launch, bytes } = reused ? reorder(0, 0) : reorder(step.filter, spare);
+  if (!reused) return { launches: [launch, ...launches], forms: [], scratch: [bytes, ...scratch] };
+  const maker = { launches: [launch], forms: [], scratch: [] };
+  return { launches, forms: [{ input: step.filter, key: `filter by tap ${shape.join()}`, bytes, maker }], scratch };
 }
 
 export function convRecipes(step: ConvStep, target: GpuTarget): Iterable<Recipe> {

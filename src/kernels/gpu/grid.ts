@@ -133,13 +133,15 @@ export function tileVectors(thread: Thread, lines: number, length: number, lanes
   const perLine = length / lanes;
   const [line, start] =
     perLine >= workgroupSize ? [id.like(0), id.mul(lanes)] : [id.div(perLine), id.rem(perLine).mul(lanes)];
-  return range(ceilDivide(lines * perLine, workgroupSize)).map((turn) => ({
-    major: line.add(Math.floor((turn * workgroupSize) / perLine)),
-    minor: start.add(((turn * workgroupSize) % perLine) * lanes),
-  }));
+  return range(ceilDivide(lines * perLine, workgroupSize)).map((turn) => {
+    const shift = [Math.floor((turn * workgroupSize) / perLine), ((turn * workgroupSize) % perLine) * lanes];
+    return { major: line.add(shift[0]), minor: start.add(shift[1]), shift };
+  });
 }
 
 export interface TileVector {
   readonly major: Value;
   readonly minor: Value;
+  /** How far each of those is from the thread's first vector. */
+  readonly shift: readonly number[];
 }

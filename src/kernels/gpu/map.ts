@@ -7,8 +7,8 @@ import { type Bound, type BufferSlot, size, type ValueSlot } from '../launch.ts'
 import type { Launch, Program, Recipe } from '../program.ts';
 import type { GpuTarget } from '../target.ts';
 import { type EpilogueSpec, epilogueSpec, resultAt, widestLanes } from './epilogue.ts';
-import { gpuLaunch, itemsOf, occupancyOf, residentThreads, type Thread, usualWorkgroup } from './grid.ts';
-import type { LoadTerm } from './rewrite.ts';
+import { gpuLaunch, itemsOf, occupancyOf, residentThreads, type Thread, usualWorkgroup, VECTOR_BYTES } from './grid.ts';
+import { type LoadTerm, loadsOf } from './rewrite.ts';
 import { alternate, around } from './search.ts';
 import { Domain, storeAt } from './site.ts';
 import { crossingOf, transposeLaunch, transposeSharedBytes } from './transpose.ts';
@@ -59,13 +59,15 @@ function* schedulesOf(pieces: readonly Piece[], target: GpuTarget): Generator<Ma
   const lanes = widestLanes(largest.formula);
   const waves = sizeOf(largest.shape) / lanes / residentThreads(target);
   const workgroup = usualWorkgroup(target);
+  const readsWholeAccesses = loadsOf(largest.formula).some(({ dtype }) => BYTES[dtype] * lanes === VECTOR_BYTES);
   const direct = around(
-    { workgroup, lanes, unroll: waves > 2 ? 2 : 1, tile: 0 },
+    { workgroup, lanes, unroll: waves > 2 && !readsWholeAccesses ? 2 : 1, tile: 0 },
     { unroll: waves > 0.25 ? [1, 2, 4] : [], workgroup: [128, 512], lanes: [Math.max(1, lanes / 4)] },
   );
   const sharedBytes = (tile: number): number =>
     tile === 0 ? 0 : pieces.reduce((most, piece) => Math.max(most, transposeSharedBytes(piece, tile)), 0);
-  const tiled = (waves > 1 ? [4096, 2048, 1024] : [1024, 2048])
+  // Odd sides move one element at a time, and then a large tile is too many loads for a thread.
+  const tiled = (waves > 1 && sizeOf(largest.shape) % 16 === 0 ? [4096, 2048, 1024] : [1024, 2048])
     .filter((tile) => sharedBytes(tile) > 0 && sharedBytes(tile) <= target.sharedBytesPerWorkgroup)
     .map((tile) => ({ workgroup, lanes, unroll: 1, tile }));
   for (const schedule of alternate(tiled, direct)) {

@@ -2,7 +2,8 @@
  * The tiled product, on ordinary multiply-adds. A workgroup walks the depth through tiles in shared memory, and each
  * thread keeps a block of the result in registers.
  *
- * Two waits are hidden. The next tile is fetched while this one is multiplied. And the barrier falls before a tile's
+ * Two waits are hidden. A tile is fetched a whole turn of the loop before it is needed, where no compiler can move
+ * the loads down to their use. And the barrier falls before a tile's
  * last step, so the first fragments of the next tile are read during it.
  */
 import { ELEMENT_BYTES } from '../../ir/kernel.ts';
@@ -53,12 +54,14 @@ class Fragment {
   readonly #loader: TileLoader;
   readonly #lanes: number;
   readonly #first: Value;
+  readonly #cursor: Value;
   readonly #offsets: readonly number[];
 
-  constructor(loader: TileLoader, extent: number, count: number, place: Value) {
+  constructor(loader: TileLoader, extent: number, count: number, place: Value, firstDepth: Value) {
     this.#loader = loader;
     this.#lanes = Math.min(count, VECTOR_BYTES / ELEMENT_BYTES[loader.shared.element]);
     this.#first = place.mul(this.#lanes);
+    this.#cursor = loader.cursor(firstDepth, this.#first);
     this.#offsets = range(count / this.#lanes).map((vector) => (vector * this.#lanes * extent) / count);
   }
 
@@ -67,12 +70,12 @@ class Fragment {
     return this.#first.add(this.#offsets[Math.floor(at / this.#lanes)] + (at % this.#lanes));
   }
 
-  read(stage: Value, firstDepth: Value, step: number): Value[] {
-    const { shared, pitch } = this.#loader;
-    const index = this.#loader.baseOf(stage).add(firstDepth.mul(pitch).add(this.#first));
-    return this.#offsets.flatMap((offset) =>
-      lanesOf(stage.builder.load(shared, index, { lanes: this.#lanes, offset: step * pitch + offset })),
-    );
+  read(step: number): Value[] {
+    const { builder } = this.#cursor;
+    return this.#offsets.flatMap((side) => {
+      const offset = this.#loader.offsetOf(step) + side;
+      return lanesOf(builder.load(this.#loader.shared, this.#cursor, { lanes: this.#lanes, offset }));
+    });
   }
 }
 
@@ -103,38 +106,43 @@ export function productKernel(thread: Thread, spec: Bound<ProductSpec>): void {
   const team = new Team(thread, { size: slices, spacing: workgroupSize / slices });
   const [row, column] = placeOf(slices > 1 ? id.rem(workgroupSize / slices) : id, a.extent / rows, b.extent / columns);
   const loaders = [new TileLoader(thread, a, stages, batch, top), new TileLoader(thread, b, stages, batch, left)];
-  const fragments = [
-    new Fragment(loaders[0], a.extent, rows, row),
-    new Fragment(loaders[1], b.extent, columns, column),
-  ];
   const steps = a.depth / slices;
+  const fragments = [
+    new Fragment(loaders[0], a.extent, rows, row, team.member.mul(steps)),
+    new Fragment(loaders[1], b.extent, columns, column, team.member.mul(steps)),
+  ];
   const fetch = (first: Value): void => {
     for (const loader of loaders) loader.fetch(first, spec.ragged ? end : undefined);
   };
-  const commit = (stage: Value): void => {
-    for (const loader of loaders) loader.commit(stage);
+  const commitAndFetch = (next: Value): void => {
+    for (const loader of loaders) loader.commit();
     builder.barrier();
+    builder.branch(next.lt(end), () => fetch(next));
   };
-  const read = (stage: Value, step: number): Value[][] =>
-    fragments.map((fragment) => fragment.read(stage, team.member.mul(steps), step));
+  const read = (step: number): Value[][] => fragments.map((fragment) => fragment.read(step));
 
   fetch(start);
-  const sums = range(rows).map(() =>
-    range(columns).map(() => builder.variable(builder.constant(REGISTER_TYPE[a.dtype], 0))),
-  );
-  commit(zero);
-  const carried = read(zero, 0).map((fragment) => fragment.map((element) => builder.variable(element)));
-  const stage = builder.variable(zero);
-  builder.loop(start.add(a.depth), end.add(a.depth), a.depth, (next) => {
-    builder.branch(next.lt(end), () => fetch(next));
+  const nothing = builder.constant(REGISTER_TYPE[a.dtype], 0);
+  const sums = range(rows).map(() => range(columns).map(() => builder.variable(nothing)));
+  commitAndFetch(start.add(a.depth));
+  const carried = read(0).map((fragment) => fragment.map((element) => builder.variable(element)));
+  const direction = builder.variable(builder.index(1));
+  const freeStage = (): void => {
+    if (stages === 1) {
+      builder.barrier();
+      return;
+    }
+    for (const loader of loaders) loader.changeStage(direction);
+    direction.set(zero.sub(direction));
+  };
+  builder.loop(start, end, a.depth, (first) => {
     let current: Value[][] = carried;
     for (let step = 1; step <= steps; step++) {
       if (step === steps) {
-        if (stages === 1) builder.barrier();
-        else stage.set(zero.like(1).sub(stage));
-        commit(stages === 1 ? zero : stage);
+        freeStage();
+        commitAndFetch(first.add(2 * a.depth));
       }
-      const following = read(stages === 1 ? zero : stage, step % steps);
+      const following = read(step % steps);
       accumulate(sums, current[0], current[1]);
       current = following;
     }

@@ -22,7 +22,7 @@ import { sumPartials } from './reduction.ts';
 import { overAxes, pickAxes } from './rewrite.ts';
 import { Domain } from './site.ts';
 import { teamSharedBytes } from './team.ts';
-import { loaderSpec, type Operand, pitchOf } from './tile-loader.ts';
+import { loaderSpec, type Operand, tileBytes } from './tile-loader.ts';
 
 export interface ProductSize {
   readonly dtype: DType;
@@ -77,6 +77,8 @@ const TILES: readonly (readonly number[])[] = [
   [32, 32, 4, 4, 4, 32, 64],
   [16, 128, 4, 4, 1, 16],
   [128, 16, 4, 4, 1, 16],
+  [8, 128, 8, 4, 4, 32],
+  [128, 8, 4, 8, 4, 32],
   [16, 32, 4, 4, 4, 64],
   [16, 16, 2, 2, 1, 16],
   [16, 16, 2, 2, 4, 64],
@@ -116,11 +118,11 @@ function footprintOf(schedule: ProductSchedule, dtype: DType, target: GpuTarget)
   const bytes = BYTES[REGISTER_TYPE[dtype]];
   const fetched = ((tileRows + tileColumns) * tileDepth) / workgroupSize;
   const team = { size: slices, spacing: workgroupSize / slices };
-  const tileBytes = stages * tileDepth * (pitchOf(tileRows, dtype) + pitchOf(tileColumns, dtype)) * bytes;
+  const stageBytes = tileBytes(tileRows, tileDepth, dtype) + tileBytes(tileColumns, tileDepth, dtype);
   return {
     workgroupSize,
     registers: BASE_REGISTERS + ((rows * columns + rows + columns + fetched) * bytes) / 4,
-    sharedBytes: tileBytes + teamSharedBytes(target, workgroupSize, team, rows * columns, bytes),
+    sharedBytes: stages * stageBytes + teamSharedBytes(target, workgroupSize, team, rows * columns, bytes),
   };
 }
 

@@ -43,6 +43,8 @@ const MAX_UNSPLIT_TURNS = 8;
 /** Registers of a row that one thread holds, by choice and at most. */
 const [USUAL_HELD, MAX_HELD] = [16, 32];
 const MAX_BLOCK = 8;
+/** Fewer threads than this along a row would each touch a different line of memory. */
+const MIN_TEAM = 8;
 
 function reducesOf({ formula }: Reduction): ReduceTerm[] {
   return formula.filter((term) => term.kind === 'reduce');
@@ -74,7 +76,9 @@ function footprintOf(arrangement: Arrangement, schedule: ReductionSchedule, targ
 
 function streamingGuess(arrangement: Arrangement, target: GpuTarget, maySplit: boolean): ReductionSchedule {
   const { across, lanes, lengths, sharesLeader } = arrangement;
-  const workgroup = usualWorkgroup(target);
+  // Few rows at once stay in the cache from one pass to the next.
+  const rereads = !readsOnce(arrangement.reduction) && !across && lengths[2] > MAX_HELD * target.maxWorkgroupSize;
+  const workgroup = rereads ? floorPowerOfTwo(target.maxWorkgroupSize) : usualWorkgroup(target);
   const wanted = residentThreads(target);
   const plentiful = (lengths[0] * lengths[1] * lengths[2]) / lanes > wanted * VECTORS_PER_THREAD;
   const sharing = sharesLeader ? MAX_BLOCK : plentiful && !needsPeeling(arrangement, lanes) ? 2 : 1;
@@ -91,7 +95,7 @@ function streamingGuess(arrangement: Arrangement, target: GpuTarget, maySplit: b
         Math.max(
           filling,
           floorPowerOfTwo(vectors / VECTORS_PER_THREAD),
-          Math.min(neighbours, floorPowerOfTwo(vectors)),
+          Math.min(MIN_TEAM, floorPowerOfTwo(vectors / 2)),
         ),
       );
   const unroll = Math.min(deepest, ceilPowerOfTwo(vectors / team));
@@ -115,7 +119,7 @@ function* streamingSchedules(
     splits: maySplit ? near(guess.splits) : [],
     unroll: near(guess.unroll).slice(0, 2),
     block: near(guess.block).slice(0, 2),
-    workgroup: [512, 128],
+    workgroup: [512, 128, 256],
     lanes: across && guess.lanes > 1 ? [guess.lanes / 2] : [],
   };
   for (const schedule of around(guess, options)) {
@@ -136,9 +140,10 @@ function residentSchedules(arrangement: Arrangement, target: GpuTarget): Reducti
   const lanes = across ? Math.min(evenLanes, 4) : evenLanes;
   const { vectors, items } = extentOf(arrangement, lanes, 1);
   const perVector = lanes * wordsOf(reduction);
-  const rows = across ? Math.min(ceilPowerOfTwo(items), 32 / lanes) : 1;
+  // Across, neighbours read different rows and members write along one, so a subgroup needs some of each.
+  const rows = across ? Math.min(ceilPowerOfTwo(items), Math.min(8, 16 / lanes)) : 1;
   const ideal = Math.min(USUAL_HELD / perVector, (items * vectors) / residentThreads(target));
-  const coalesced = across ? 1 : Math.min(8, floorPowerOfTwo(vectors));
+  const coalesced = across ? 1 : Math.min(MIN_TEAM, floorPowerOfTwo(vectors));
   const distance = ({ unroll, workgroup }: ReductionSchedule): number =>
     Math.abs(Math.log2(unroll / Math.max(1, ideal))) + Math.abs(Math.log2(workgroup / 192)) / 4;
   return range(Math.log2(ceilPowerOfTwo(vectors)) + 1)

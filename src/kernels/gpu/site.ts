@@ -90,6 +90,7 @@ export class Domain {
 
 /** The coordinates of a flat position, given the sizes of every axis but the first. */
 export function unflatten(position: Value, sizes: readonly Value[]): Value[] {
+  if (position.constant === 0) return [position, ...sizes.map(() => position)];
   const coordinates: Value[] = [];
   let rest = position;
   for (const length of sizes.toReversed()) {
@@ -104,14 +105,17 @@ export function moved(point: Point, dimension: number, by: Value | number): Poin
   return point.with(dimension, point[dimension].add(by));
 }
 
+/** How far a position in one dimension moves the index. */
+export function distanceAlong(site: Site, dimension: number, position: Value): Value {
+  const { sizes, strides } = site.walks[dimension];
+  return unflatten(position, sizes)
+    .map((coordinate, axis) => coordinate.mul(strides[axis]))
+    .reduce((a, b) => a.add(b));
+}
+
 /** Earlier dimensions are added first, so that compilers can take them out of loops over later ones. */
 export function indexAt(site: Site, point: Point): Value {
-  let index = site.offset;
-  site.walks.forEach(({ sizes, strides }, dimension) => {
-    const coordinates = unflatten(point[dimension], sizes);
-    for (const [axis, step] of strides.entries()) index = index.add(coordinates[axis].mul(step));
-  });
-  return index;
+  return point.reduce((index, position, dimension) => index.add(distanceAlong(site, dimension, position)), site.offset);
 }
 
 export function lastStride(site: Site, dimension: number): Value {

@@ -13,11 +13,13 @@ import type { Memory } from '../../ir/kernel.ts';
 import type { Value, Variable } from '../../ir/value.ts';
 import { decode, ELEMENT_TYPE, REGISTER_TYPE } from '../../ops/storage.ts';
 import { type Bound, inputBuffer, size, type ValueSlot } from '../launch.ts';
-import { alignmentOf, floorPowerOfTwo, type Thread, type TileVector, tileVectors, VECTOR_BYTES } from './grid.ts';
+import { alignmentOf, floorPowerOfTwo, type Thread, tileVectors, VECTOR_BYTES } from './grid.ts';
 import { closestAxis } from './rewrite.ts';
-import { type Domain, indexAt, lanesOf, lastStride, type Site, type SiteSpec } from './site.ts';
+import { type Domain, distanceAlong, indexAt, lanesOf, lastStride, type SiteSpec } from './site.ts';
 
 const [SIDE, DEPTH] = [1, 2];
+/** One word from each bank of shared memory. */
+const BANKS_BYTES = 128;
 
 export interface Operand {
   readonly domain: Domain;
@@ -38,13 +40,13 @@ export interface LoaderSpec {
   readonly straight: boolean;
 }
 
-/** Elements from one depth to the next in shared memory. The gap spreads a transposing store over the banks. */
-export function pitchOf(extent: number, dtype: DType): number {
-  return extent + VECTOR_BYTES / BYTES[REGISTER_TYPE[dtype]];
+/** The most shared memory that one stage of an operand's tile takes. */
+export function tileBytes(extent: number, depth: number, dtype: DType): number {
+  return depth * (extent * BYTES[REGISTER_TYPE[dtype]] + VECTOR_BYTES);
 }
 
 /** Whether threads should run along the depth. */
-export function runsAlongDepth({ domain, view }: Operand): boolean {
+function runsAlongDepth({ domain, view }: Operand): boolean {
   const [batch, side, depth] = domain.dimensions;
   const strides = view.strides.map((step, axis) => (axis < batch.length ? 0 : step));
   // Neighbouring taps of a window are as close as neighbouring pixels, but far fewer.
@@ -77,65 +79,87 @@ export function loaderSpec(
   };
 }
 
+/** One of a thread's vectors in every tile. */
 interface Share {
-  /** Where the vector starts in the tile. */
-  readonly side: Value;
   readonly depth: Value;
+  /** In the operand and then in each bound: the part of its index that is the same for every tile. */
+  readonly starts: readonly Value[];
+  /** Where it goes in shared memory, from the thread's first vector. */
+  readonly offset: number;
   readonly held: Variable;
 }
 
 export class TileLoader {
   readonly shared: Memory;
-  readonly pitch: number;
   readonly #spec: Bound<LoaderSpec>;
-  readonly #batch: Value;
-  readonly #start: Value;
   readonly #shares: readonly Share[];
+  /** A gap after each vector's depths, which spreads a transposing store over the banks. */
+  readonly #gap: number;
   /** False on the threads that a small tile leaves idle. */
   readonly #busy: Value;
+  readonly #place: Variable;
+  /** Every index into the current stage. */
+  readonly #cursors: Variable[] = [];
 
   /** `start` is where the workgroup's tile begins along the side. */
   constructor(thread: Thread, spec: Bound<LoaderSpec>, stages: number, batch: Value, start: Value) {
     const { builder, id, workgroupSize } = thread;
-    const { dtype, site, extent, depth } = spec;
-    const element = ELEMENT_TYPE[dtype];
-    const zero = builder.constant(element === 'u16' ? 'i32' : REGISTER_TYPE[dtype], 0, site.width);
-    const shareOf = ({ major, minor }: TileVector): Share => {
-      const held = builder.variable(zero);
-      return site.along === DEPTH ? { side: major, depth: minor, held } : { side: minor, depth: major, held };
-    };
-    const [lines, length] = site.along === DEPTH ? [extent, depth] : [depth, extent];
-    const vectors = (extent * depth) / site.width;
+    const { dtype, site, bounds, extent, depth, length, straight } = spec;
+    const turns = site.along === DEPTH;
+    const gapBytes = turns ? Math.max(VECTOR_BYTES, (BANKS_BYTES * site.width) / depth) : 0;
     this.#spec = spec;
-    this.#batch = batch;
-    this.#start = start;
-    this.#shares = tileVectors(thread, lines, length, site.width).map(shareOf);
-    this.#busy = vectors < workgroupSize ? id.lt(vectors) : builder.constant('bool', 1);
-    this.pitch = pitchOf(extent, dtype);
-    this.shared = builder.shared(REGISTER_TYPE[dtype], stages * depth * this.pitch);
+    this.#gap = gapBytes / BYTES[REGISTER_TYPE[dtype]];
+    this.shared = builder.shared(REGISTER_TYPE[dtype], stages * this.offsetOf(depth));
+
+    const zero = builder.constant(ELEMENT_TYPE[dtype] === 'u16' ? 'i32' : REGISTER_TYPE[dtype], 0, site.width);
+    const asSideAndDepth = <Each>([major, minor]: readonly Each[]): Each[] => (turns ? [major, minor] : [minor, major]);
+    const vectors = tileVectors(thread, turns ? extent : depth, turns ? depth : extent, site.width);
+    this.#shares = vectors.map(({ major, minor, shift }) => {
+      const [side, deep] = asSideAndDepth([major, minor]);
+      const [sideShift, depthShift] = asSideAndDepth(shift);
+      // Past the side's end the last elements repeat: their products are never stored.
+      const point = [batch, start.add(side).min(length.sub(turns ? 1 : site.width)), builder.index(0)];
+      const starts = [site, ...bounds.map((bound) => bound.site)].map((view) =>
+        indexAt(view, point).add(straight ? deep.mul(lastStride(view, DEPTH)) : 0),
+      );
+      return { depth: deep, starts, offset: this.offsetOf(depthShift) + sideShift, held: builder.variable(zero) };
+    });
+    const [firstSide, firstDepth] = asSideAndDepth([vectors[0].major, vectors[0].minor]);
+    this.#place = this.cursor(firstDepth, firstSide);
+    const count = (extent * depth) / site.width;
+    this.#busy = count < workgroupSize ? id.lt(count) : builder.constant('bool', 1);
   }
 
-  /**
-   * Starts loading the tile at depth `first`. Nothing here waits for a load, so the wait falls after the arithmetic.
-   * Depths from `end` on are zeros. Past the side's end, the last elements repeat: their products are never stored.
-   */
+  /** How far a depth lies after one that starts a vector. */
+  offsetOf(depth: number): number {
+    return depth * this.#spec.extent + Math.floor(depth / this.#spec.site.width) * this.#gap;
+  }
+
+  /** The index in the current stage of an element whose depth starts a vector. It follows `changeStage`. */
+  cursor(depth: Value, side: Value): Variable {
+    const { extent, site } = this.#spec;
+    const cursor = depth.builder.variable(depth.mul(extent).add(depth.div(site.width).mul(this.#gap)).add(side));
+    this.#cursors.push(cursor);
+    return cursor;
+  }
+
+  changeStage(by: Value): void {
+    for (const cursor of this.#cursors) cursor.set(by.mul(this.offsetOf(this.#spec.depth)).add(cursor));
+  }
+
+  /** Starts loading the tile at depth `first`, and does not wait for it. Depths from `end` on are zeros. */
   fetch(first: Value, end: Value | undefined): void {
     const { builder } = first;
-    const { site, bounds, length, straight } = this.#spec;
-    const last = length.sub(site.along === SIDE ? site.width : 1);
+    const { site, bounds, straight } = this.#spec;
+    const distancesTo = (depth: Value): Value[] =>
+      [site, ...bounds.map((bound) => bound.site)].map((view) => distanceAlong(view, DEPTH, depth));
     builder.branch(this.#busy, () => {
-      for (const { side, depth, held } of this.#shares) {
-        const position = this.#start.add(side).min(last);
-        const locate = (view: Site): Value =>
-          straight
-            ? indexAt(view, [this.#batch, position, first]).add(depth.mul(lastStride(view, DEPTH)))
-            : indexAt(view, [this.#batch, position, first.add(depth)]);
-        const tests = bounds.map((bound) => {
-          const coordinate = locate(bound.site);
-          return coordinate.ge(0).and(coordinate.lt(bound.limit));
-        });
-        if (end) tests.push(first.add(depth).lt(end));
-        const index = locate(site);
+      const toTile = distancesTo(first);
+      for (const { depth, starts, held } of this.#shares) {
+        const distances = straight ? toTile : distancesTo(first.add(depth));
+        const [index, ...coordinates] = starts.map((start, at) => start.add(distances[at]));
+        const tests = coordinates.map((coordinate, at) => coordinate.ge(0).and(coordinate.lt(bounds[at].limit)));
+        if (end) tests.push(depth.lt(end.sub(first)));
         const load = (): void => held.set(builder.load(site.memory as Memory, index, { lanes: site.width }));
         if (tests.length === 0) {
           load();
@@ -150,21 +174,16 @@ export class TileLoader {
     });
   }
 
-  /** Where a stage of the pipeline starts in shared memory. */
-  baseOf(stage: Value): Value {
-    return stage.mul(this.#spec.depth * this.pitch);
-  }
-
-  /** Writes what was last fetched to a stage. */
-  commit(stage: Value): void {
-    const { builder } = stage;
+  /** Writes what was last fetched to the current stage. */
+  commit(): void {
+    const { builder } = this.#place;
     const { site, dtype } = this.#spec;
     builder.branch(this.#busy, () => {
-      for (const { side, depth, held } of this.#shares) {
-        const index = this.baseOf(stage).add(depth.mul(this.pitch).add(side));
+      for (const { offset, held } of this.#shares) {
         const value = decode(held, dtype);
-        const parts = site.along === SIDE ? [value] : lanesOf(value);
-        for (const [at, part] of parts.entries()) builder.store(this.shared, index, part, { offset: at * this.pitch });
+        for (const [at, part] of (site.along === SIDE ? [value] : lanesOf(value)).entries()) {
+          builder.store(this.shared, this.#place, part, { offset: offset + this.offsetOf(at) });
+        }
       }
     });
   }

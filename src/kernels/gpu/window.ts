@@ -5,8 +5,9 @@
 import type { DType } from '../../core/dtype.ts';
 import { ceilDivide, sizeOf } from '../../core/shape.ts';
 import type { ConvStep, PoolStep } from '../../graph/step.ts';
+import type { Memory } from '../../ir/kernel.ts';
 import type { Value } from '../../ir/value.ts';
-import { decode, REGISTER_TYPE } from '../../ops/storage.ts';
+import { decode, encode, REGISTER_TYPE } from '../../ops/storage.ts';
 import type { Window } from '../../ops/window.ts';
 import { type Bound, type BufferSlot, fixed, inputBuffer, size, type ValueSlot } from '../launch.ts';
 import type { Launch, Recipe } from '../program.ts';
@@ -71,26 +72,37 @@ function windowKernel(thread: Thread, spec: Bound<WindowSpec>): void {
   const results = range(rows * channels).map(() => builder.variable(identity));
   const taps = sizeOf(window.size);
 
+  /** A constant distance folds into the address, which is most of what a load costs. */
+  const loadAfter = (memory: Memory, start: Value, distance: Value): Value =>
+    distance.constant === undefined
+      ? builder.load(memory, start.add(distance))
+      : builder.load(memory, start, { offset: distance.constant });
+
   const pixelAt = (plane: Value, offsets: readonly Value[]): Value => {
-    const position = corner.map((start, axis) => start.add(offsets[axis]));
-    // The last strip may reach below the image even when no window does.
-    const [y, x] = position.map((at, axis) => (edges[axis].overhangs ? at.max(0) : at).min(edges[axis].length.sub(1)));
-    const pixel = decode(
-      builder.load(spec.image, plane.mul(edges[0].length).add(y).mul(edges[1].length).add(x)),
-      dtype,
+    const start = plane.mul(edges[0].length).add(corner[0]).add(offsets[0]).mul(edges[1].length).add(corner[1]);
+    const tests = edges.flatMap(({ length, overhangs }, axis) => {
+      const position = corner[axis].add(offsets[axis]);
+      const mayPrecede = window.padding[axis] > (offsets[axis].constant ?? 0);
+      // The last strip may reach below the image even when no window does.
+      const mayFollow = overhangs || (axis === 0 && rows > 1);
+      return [...(mayPrecede ? [position.ge(0)] : []), ...(mayFollow ? [position.lt(length)] : [])];
+    });
+    if (tests.length === 0) return decode(loadAfter(spec.image, start, offsets[1]), dtype);
+    const stored = builder.variable(encode(identity, dtype));
+    builder.branch(
+      tests.reduce((a, b) => a.and(b)),
+      () => stored.set(loadAfter(spec.image, start, offsets[1])),
     );
-    const inside = [y, x].flatMap((at, axis) => (edges[axis].overhangs ? [at.eq(position[axis])] : []));
-    return inside.length === 0 ? pixel : inside.reduce((a, b) => a.and(b)).select(pixel, identity);
+    return decode(stored, dtype);
   };
 
   const addChannel = (channel: Value): void => {
     const plane = firstPlane.add(channel);
+    const filterStarts = range(channels).map((at) => firstChannel.add(at).mul(depth).add(channel).mul(taps));
     const pixels = new Map<string, Value>();
     const addTap = (tapRow: Value, tapColumn: Value, sums: readonly Value[]): Value[] => {
-      const tap = channel.mul(taps).add(tapRow.mul(window.size[1]).add(tapColumn));
-      const weights = range(channels).map(
-        (at) => filter && decode(builder.load(filter, firstChannel.add(at).mul(depth).mul(taps).add(tap)), dtype),
-      );
+      const tap = tapRow.mul(window.size[1]).add(tapColumn);
+      const weights = filterStarts.map((start) => filter && decode(loadAfter(filter, start, tap), dtype));
       return range(rows).flatMap((row) => {
         const offsets = [tapRow.mul(window.dilation[0]).add(row * window.stride[0]), tapColumn.mul(window.dilation[1])];
         const key = offsets.map((offset) => offset.constant ?? `r${offset.id}`).join();
