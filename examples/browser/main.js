@@ -5,7 +5,9 @@ import { createChart, formatMs } from './chart.js';
 const SIZES = [8, 16, 32, 64, 128, 256, 512, 1024, 2048];
 /** A device is not given a larger size once one product takes this long. */
 const SLOWEST_MS = 80;
-const SAMPLING_MS = 60;
+const ROUNDS = 4;
+/** A page's clock is coarse, so short calls are repeated for this long. */
+const ROUND_MS = 10;
 
 const status = document.querySelector('#status');
 
@@ -28,19 +30,21 @@ async function findDevices() {
   return found;
 }
 
-/** The mean time from arrays to an array, after a first call that compiles. */
+/** The time from arrays to an array, in the best of a few rounds after a first call that compiles. */
 async function measure(device, values, size) {
-  const once = async () => {
-    const start = performance.now();
+  const multiply = () => {
     const [a, b] = [0, 1].map(() => tensor(values, [size, size]).to(device));
-    await a.matmul(b).data();
-    return performance.now() - start;
+    return a.matmul(b).data();
   };
-  await once();
-  // A page's clock is coarse, so short calls are only timed well in the mean.
-  let [calls, totalMs] = [0, 0];
-  for (; totalMs < SAMPLING_MS; calls++) totalMs += await once();
-  return totalMs / calls;
+  await multiply();
+  let bestMs = Infinity;
+  for (let round = 0; round < ROUNDS; round++) {
+    const start = performance.now();
+    let calls = 0;
+    for (; performance.now() - start < ROUND_MS; calls++) await multiply();
+    bestMs = Math.min(bestMs, (performance.now() - start) / calls);
+  }
+  return bestMs;
 }
 
 async function main() {
