@@ -1,5 +1,5 @@
 /** What every device that runs generated kernels shares: turning a `Program` into a routine, compiling each kernel once. */
-import { type Awaitable, andThen, inSequence } from '../core/pacing.ts';
+import { type Awaitable, andThen, inSequence, pace, paced } from '../core/pacing.ts';
 import type { Kernel } from '../ir/kernel.ts';
 import type { Form, Launch, Program } from '../kernels/program.ts';
 import type { Routine } from './device.ts';
@@ -99,6 +99,12 @@ export class ProgramCache<Code> {
     }
     return compiled;
   }
+}
+
+/** Building this kernel and the next cannot be paused, so neither shares a slice with more than its start or end. */
+export function inSlices<Code>(emission: Generator<void, Code>): Awaitable<Code> {
+  const emitted = andThen(pace(), () => paced(emission));
+  return andThen(emitted, (code) => andThen(pace(), () => code));
 }
 
 /** The value that one of `Launch.arguments` has in a launch with these scalars. */

@@ -1,16 +1,17 @@
 /** The `cpu` device: kernels of the CPU family as x86-64 code, run in place on host memory. */
 import { totalmem } from 'node:os';
 import { bytesOf, type HostBuffer } from '../../core/host-buffer.ts';
-import { type Awaitable, andThen, pace, paced, runToEnd } from '../../core/pacing.ts';
+import { type Awaitable, andThen, runToEnd } from '../../core/pacing.ts';
 import { emitX86InSteps, X86_DIALECT } from '../../emit/x86/emit.ts';
 import type { Step } from '../../graph/step.ts';
 import { cpuRecipes } from '../../kernels/cpu/recipes.ts';
 import type { Candidate, Program, Recipe } from '../../kernels/program.ts';
 import type { CpuTarget } from '../../kernels/target.ts';
+import { closerOf } from '../abandoned.ts';
 import type { Device, DeviceInfo } from '../device.ts';
 import { type HostRoutine, layOutJob } from '../host/job.ts';
 import { Runner } from '../host/runner.ts';
-import { type CompiledProgram, ProgramCache } from '../programs.ts';
+import { type CompiledProgram, inSlices, ProgramCache } from '../programs.ts';
 import { freeCode, HOST_CONVENTION, type NativeCode, placeCode } from './code-memory.ts';
 import { COPY_TASK_BYTES, copyProgram } from './copy.ts';
 import { allocateHost } from './host-memory.ts';
@@ -20,9 +21,6 @@ import type { System } from './system.ts';
 
 /** For blocking only, where a hypervisor hides the real sizes. */
 const TYPICAL_CACHE_BYTES = { l1: 2 ** 15, l2: 2 ** 18, l3: 2 ** 23 };
-
-/** Stops the threads of a device that was dropped without being closed. */
-const abandoned = new FinalizationRegistry<() => void>((release) => release());
 
 export class CpuDevice implements Device<HostBuffer, HostRoutine> {
   readonly info: DeviceInfo;
@@ -49,8 +47,7 @@ export class CpuDevice implements Device<HostBuffer, HostRoutine> {
     this.#programs = cacheOfNativeCode(system, vectorBytes, inSlices);
     this.#copies = cacheOfNativeCode(system, vectorBytes, runToEnd);
     this.#runner = new Runner(pool);
-    this.#release = releaser(this.#runner, pool);
-    abandoned.register(this, this.#release);
+    this.#release = closerOf(this, [this.#runner, pool]);
   }
 
   candidates(step: Step): Iterable<Candidate> {
@@ -124,7 +121,7 @@ export class CpuDevice implements Device<HostBuffer, HostRoutine> {
   }
 }
 
-/** Made outside the device, like `releaser`, so that the closures do not keep it alive. */
+/** Made outside the device, so that the closures do not keep it alive. */
 function cacheOfNativeCode(
   system: System,
   vectorBytes: 32 | 64,
@@ -136,16 +133,6 @@ function cacheOfNativeCode(
     serial: true,
     free: (code) => freeCode(system, code),
   });
-}
-
-/** Building this kernel and the next cannot be paused, so neither shares a slice with more than its start or end. */
-function inSlices(emission: Generator<void, Uint8Array>): Awaitable<Uint8Array> {
-  const emitted = andThen(pace(), () => paced(emission));
-  return andThen(emitted, (code) => andThen(pace(), () => code));
-}
-
-function releaser(runner: Runner<HostBuffer>, pool: ThreadPool): () => Awaitable<void> {
-  return () => andThen(runner.close(), () => pool.close());
 }
 
 function describeDevice({ brand, features, cacheBytes }: Processor, vectorBytes: number, threads: number): DeviceInfo {

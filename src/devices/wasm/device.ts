@@ -7,6 +7,7 @@ import type { Step } from '../../graph/step.ts';
 import { cpuRecipes } from '../../kernels/cpu/recipes.ts';
 import type { Candidate, Recipe } from '../../kernels/program.ts';
 import type { CpuTarget } from '../../kernels/target.ts';
+import { closerOf } from '../abandoned.ts';
 import type { Device, DeviceInfo } from '../device.ts';
 import { type HostRoutine, layOutJob } from '../host/job.ts';
 import { Runner } from '../host/runner.ts';
@@ -33,11 +34,11 @@ export interface WasmHost {
   readonly spawn?: Spawn;
 }
 
-export function openWasmOn(host: WasmHost): Device[] {
+export function openWasmOn(host: WasmHost): WasmDevice {
   try {
     const support = probeEngine();
     if (!support.simd) throw new Error('this JavaScript engine has no WebAssembly SIMD');
-    return [new WasmDevice(host, support)];
+    return new WasmDevice(host, support);
   } catch (error) {
     throw new DeviceUnavailableError(`wasm: ${messageOf(error)}`, { cause: error });
   }
@@ -80,11 +81,11 @@ function describe({ engine, threads, spawn }: WasmHost, support: EngineSupport, 
   };
 }
 
-class WasmDevice implements Device<WasmBuffer, HostRoutine<WasmCode>> {
+export class WasmDevice implements Device<WasmBuffer, HostRoutine<WasmCode>> {
   readonly info: DeviceInfo;
   readonly #target: CpuTarget;
   readonly #heap: Heap;
-  readonly #executor: WasmExecutor;
+  readonly #release: () => Awaitable<void>;
   readonly #programs: ProgramCache<WasmCode>;
   readonly #runner: Runner<WasmBuffer, WasmCode>;
 
@@ -92,9 +93,10 @@ class WasmDevice implements Device<WasmBuffer, HostRoutine<WasmCode>> {
     const { threads, spawn } = host;
     const features = { relaxedSimd: support.relaxedSimd, sharedMemory: spawn !== undefined };
     this.#heap = new Heap(features.sharedMemory);
-    this.#executor = new WasmExecutor(this.#heap, features, threads, spawn);
-    this.#programs = new ProgramCache(this.#executor);
-    this.#runner = new Runner(this.#executor);
+    const executor = new WasmExecutor(this.#heap, features, threads, spawn);
+    this.#programs = new ProgramCache(executor);
+    this.#runner = new Runner(executor);
+    this.#release = closerOf(this, [this.#runner, this.#programs, executor]);
     this.info = describe(host, support, this.#heap.capacity);
     this.#target = {
       ...dialectOf(support.fused),
@@ -148,9 +150,12 @@ class WasmDevice implements Device<WasmBuffer, HostRoutine<WasmCode>> {
     return this.#runner.finish();
   }
 
-  async close(): Promise<void> {
-    await this.#runner.close();
-    this.#programs.close();
-    await this.#executor.close();
+  close(): Awaitable<void> {
+    return this.#release();
+  }
+
+  /** Where a buffer lies in this process. It stays there only if the heap is shared. */
+  spanOf({ address, byteLength }: WasmBuffer): HostBuffer {
+    return { buffer: this.#heap.bytes.buffer, byteOffset: address, byteLength };
   }
 }

@@ -1,4 +1,5 @@
 /** Finds out what this JavaScript engine's WebAssembly can do, and loads kernels into it. */
+import { runToEnd } from '../../core/pacing.ts';
 import { emitWasm } from '../../emit/wasm/emit.ts';
 import { Builder, type Dialect } from '../../ir/builder.ts';
 import type { Kernel } from '../../ir/kernel.ts';
@@ -31,9 +32,10 @@ function squareLessOne(): Kernel {
 
 export function probeEngine(): EngineSupport {
   const kernel = squareLessOne();
-  const relaxed = emitWasm(kernel, { relaxedSimd: true, sharedMemory: false });
+  const emit = (relaxedSimd: boolean): BufferSource => runToEnd(emitWasm(kernel, { relaxedSimd, sharedMemory: false }));
+  const relaxed = emit(true);
   if (!WebAssembly.validate(relaxed)) {
-    const simd = WebAssembly.validate(emitWasm(kernel, { relaxedSimd: false, sharedMemory: false }));
+    const simd = WebAssembly.validate(emit(false));
     return { simd, relaxedSimd: false, fused: false };
   }
   const memory = new WebAssembly.Memory({ initial: 1, maximum: 1 });

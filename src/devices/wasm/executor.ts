@@ -1,12 +1,12 @@
 /** Compiles kernels against one heap, and runs the jobs that `Runner` writes into it. */
 import { DeviceError, messageOf } from '../../core/errors.ts';
-import type { Awaitable } from '../../core/pacing.ts';
+import { type Awaitable, andThen } from '../../core/pacing.ts';
 import { emitWasm, type WasmFeatures } from '../../emit/wasm/emit.ts';
 import type { Kernel } from '../../ir/kernel.ts';
 import type { DeviceBuffer } from '../device.ts';
 import { type HostCode, type HostRoutine, RECORD } from '../host/job.ts';
 import type { Executor } from '../host/runner.ts';
-import type { Compiler } from '../programs.ts';
+import { type Compiler, inSlices } from '../programs.ts';
 import { type Entry, entryOf } from './engine.ts';
 import type { Heap } from './heap.ts';
 import { Pool, type Spawn } from './pool.ts';
@@ -59,6 +59,7 @@ class Table {
 }
 
 export class WasmExecutor implements Executor<WasmBuffer, WasmCode>, Compiler<WasmCode> {
+  readonly serial = true;
   readonly #heap: Heap;
   readonly #features: WasmFeatures;
   readonly #inline: Table;
@@ -75,9 +76,12 @@ export class WasmExecutor implements Executor<WasmBuffer, WasmCode>, Compiler<Wa
     this.#pool = new Pool(heap, threads, (entry) => this.#kernels.get(entry) as Entry, spawn);
   }
 
-  compile(kernel: Kernel): WasmCode {
+  compile(kernel: Kernel): Awaitable<WasmCode> {
+    return andThen(inSlices(emitWasm(kernel, this.#features)), (bytes) => this.#load(kernel, bytes));
+  }
+
+  #load(kernel: Kernel, bytes: Uint8Array<ArrayBuffer>): WasmCode {
     const heap = this.#heap;
-    const bytes = emitWasm(kernel, this.#features);
     let run: Entry;
     try {
       run = entryOf(new WebAssembly.Instance(new WebAssembly.Module(bytes), { env: { memory: heap.memory } }));

@@ -22,6 +22,8 @@ const spawnWebWorker: Spawn = (source, setup, onMessage, onError) => {
 
 export const openWasm: OpenDevices = ({ threads = Number.POSITIVE_INFINITY }) => {
   const engine = navigator.userAgent;
-  if (!globalThis.crossOriginIsolated) return openWasmOn({ engine, threads: 1 });
-  return openWasmOn({ engine, threads: Math.min(threads, navigator.hardwareConcurrency || 1), spawn: spawnWebWorker });
+  if (!globalThis.crossOriginIsolated) return [openWasmOn({ engine, threads: 1 })];
+  return [
+    openWasmOn({ engine, threads: Math.min(threads, navigator.hardwareConcurrency || 1), spawn: spawnWebWorker }),
+  ];
 };

@@ -8,6 +8,7 @@ import type { FragmentShape } from '../../kernels/gpu/subgroup-matrices/fragment
 import { subgroupMatrixRecipes } from '../../kernels/gpu/subgroup-matrices/recipes.ts';
 import type { Candidate, Recipe } from '../../kernels/program.ts';
 import type { GpuTarget } from '../../kernels/target.ts';
+import { closerOf } from '../abandoned.ts';
 import type { Device, DeviceInfo } from '../device.ts';
 import type { GpuBuffer, Queue } from './queue.ts';
 import type { GpuRoutine, Routines } from './routines.ts';
@@ -24,6 +25,7 @@ function operandBytesOf({ output, inputs }: Step): number[] {
 
 export class WebgpuDevice implements Device<GpuBuffer, GpuRoutine> {
   readonly info: DeviceInfo;
+  readonly close: () => Awaitable<void>;
   readonly #target: WebgpuTarget;
   readonly #queue: Queue;
   readonly #routines: Routines;
@@ -33,6 +35,7 @@ export class WebgpuDevice implements Device<GpuBuffer, GpuRoutine> {
     this.#target = target;
     this.#queue = queue;
     this.#routines = routines;
+    this.close = closerOf(this, [routines, queue]);
   }
 
   /** A buffer past the binding limit takes several bindings, which leaves a kernel room for fewer buffers. */
@@ -80,10 +83,5 @@ export class WebgpuDevice implements Device<GpuBuffer, GpuRoutine> {
 
   finish(): Promise<void> {
     return this.#queue.finish();
-  }
-
-  close(): Awaitable<void> {
-    this.#routines.close();
-    return this.#queue.close();
   }
 }

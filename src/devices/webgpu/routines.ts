@@ -1,11 +1,11 @@
 /** Compiles programs into pipelines, and turns a launch of one into dispatches. */
 import { DeviceError } from '../../core/errors.ts';
-import { type Awaitable, andThen } from '../../core/pacing.ts';
+import type { Awaitable } from '../../core/pacing.ts';
 import { ceilDivide, roundUp } from '../../core/shape.ts';
 import { emitWgsl } from '../../emit/wgsl/emit.ts';
 import type { Kernel } from '../../ir/kernel.ts';
 import type { Launch, Program } from '../../kernels/program.ts';
-import { type CompiledLaunch, type CompiledProgram, ProgramCache, resolveArgument } from '../programs.ts';
+import { type CompiledLaunch, type CompiledProgram, inSlices, ProgramCache, resolveArgument } from '../programs.ts';
 import type { AdapterFacts, Dispatch } from './link.ts';
 import { BUFFER_ALIGNMENT, type GpuBuffer, type Queue } from './queue.ts';
 
@@ -41,6 +41,7 @@ export class Routines {
     this.#maxBindings = limits.maxStorageBuffersPerShaderStage;
     this.#cache = new ProgramCache({
       compile: (kernel) => this.#compileKernel(kernel as WindowedKernel, componentStores),
+      serial: true,
       free: ({ id }) => queue.release(id),
     });
   }
@@ -94,7 +95,7 @@ export class Routines {
     };
   }
 
-  #compileKernel(kernel: WindowedKernel, componentStores: boolean): Awaitable<Pipeline> {
+  async #compileKernel(kernel: WindowedKernel, componentStores: boolean): Promise<Pipeline> {
     const { windows } = kernel;
     const writable = kernel.buffers.flatMap((buffer) => new Array<boolean>(windows[buffer.slot]).fill(buffer.writable));
     if (writable.length > this.#maxBindings) {
@@ -102,12 +103,8 @@ export class Routines {
         `webgpu: ${kernel.name} needs ${writable.length} bindings, and a shader may have ${this.#maxBindings}`,
       );
     }
-    const source = emitWgsl(kernel, { windows, windowBytes: this.#windowBytes, componentStores });
-    return andThen(this.#queue.createPipeline(source, writable), (id) => ({
-      id,
-      windows,
-      arguments: kernel.arguments,
-    }));
+    const source = await inSlices(emitWgsl(kernel, { windows, windowBytes: this.#windowBytes, componentStores }));
+    return { id: await this.#queue.createPipeline(source, writable), windows, arguments: kernel.arguments };
   }
 
   #dispatchOf(launch: CompiledLaunch<Pipeline>, buffers: readonly GpuBuffer[], scalars: readonly number[]): Dispatch {

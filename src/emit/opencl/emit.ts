@@ -1,4 +1,5 @@
 /** Turns a kernel into OpenCL C 1.2. Its parameters are the buffers, then the arguments. */
+import { runToEnd } from '../../core/pacing.ts';
 import type { Dialect } from '../../ir/builder.ts';
 import type { Access, Builtin, ElementType, Kernel, Memory, ScalarType } from '../../ir/kernel.ts';
 import { type Language, type Scalar, type ScalarOpcode, SourceWriter, withOperator } from '../source/writer.ts';
@@ -161,7 +162,7 @@ export function emitOpencl(kernel: Kernel, dialect: Dialect): string {
       `__local ${ELEMENT_NAMES[memory.element]} ${nameOf(memory)}[${memory.length}] __attribute__((aligned(16)));`,
     );
   }
-  writer.block(kernel.body);
+  runToEnd(writer.block(kernel.body));
   const parameters = [
     ...kernel.buffers.map(
       (memory) => `${qualifiersOf(memory)} ${ELEMENT_NAMES[memory.element]} *restrict ${nameOf(memory)}`,

@@ -30,6 +30,8 @@ export interface Language {
   intrinsic?(writer: SourceWriter, intrinsic: InstructionOf<'intrinsic'>): void;
 }
 
+const INSTRUCTIONS_PER_STEP = 16;
+
 const ARITHMETIC: Readonly<Partial<Record<Opcode, string>>> = { add: '+', sub: '-', mul: '*', div: '/', rem: '%' };
 const LOGIC: Readonly<Partial<Record<Opcode, string>>> = { and: '&', or: '|', xor: '^' };
 const COMPARISONS: Readonly<Partial<Record<Opcode, string>>> = {
@@ -96,11 +98,18 @@ export class SourceWriter {
     return this.lanes(operand)[0].text;
   }
 
-  block(block: readonly Instruction[]): void {
-    for (const instruction of block) this.#instruction(instruction);
+  /** Yields now and then, so that a large kernel need not hold the event loop. */
+  *block(block: readonly Instruction[]): Generator<void> {
+    for (let position = 0; position < block.length; position++) {
+      const instruction = block[position];
+      if (instruction.kind === 'loop') yield* this.#loop(instruction);
+      else if (instruction.kind === 'branch') yield* this.#branch(instruction);
+      else this.#instruction(instruction);
+      if (position % INSTRUCTIONS_PER_STEP === 0) yield;
+    }
   }
 
-  #instruction(instruction: Instruction): unknown {
+  #instruction(instruction: Exclude<Instruction, { kind: 'loop' | 'branch' }>): unknown {
     const language = this.#language;
     switch (instruction.kind) {
       case 'compute':
@@ -125,14 +134,8 @@ export class SourceWriter {
         return this.#bind(instruction.result, language.load(this, instruction));
       case 'store':
         return language.store(this, instruction);
-      case 'loop':
-        return this.#loop(instruction);
       case 'break':
         return this.line('break;');
-      case 'branch':
-        this.#nested(`if (${this.scalar(instruction.condition)}) {`, instruction.taken);
-        if (instruction.otherwise.length > 0) this.#nested('} else {', instruction.otherwise);
-        return this.line('}');
       case 'barrier':
         return this.line(language.barrier);
       case 'prefetch':
@@ -178,20 +181,26 @@ export class SourceWriter {
     return this.#mutable.has(scalar.text) ? this.define(scalar.type, scalar.text) : scalar;
   }
 
-  #loop({ counter, start, end, step, body }: InstructionOf<'loop'>): void {
+  *#branch({ condition, taken, otherwise }: InstructionOf<'branch'>): Generator<void> {
+    yield* this.#nested(`if (${this.scalar(condition)}) {`, taken);
+    if (otherwise.length > 0) yield* this.#nested('} else {', otherwise);
+    this.line('}');
+  }
+
+  *#loop({ counter, start, end, step, body }: InstructionOf<'loop'>): Generator<void> {
     const name = this.newName();
     this.#mutable.add(name);
     this.#registers.set(counter.id, [{ text: name, type: 'index' }]);
     const first = `${this.#language.declaration(name, 'index', true)} = ${this.scalar(start)}`;
-    this.#nested(`for (${first}; ${name} < ${this.scalar(end)}; ${name} += ${this.scalar(step)}) {`, body);
+    yield* this.#nested(`for (${first}; ${name} < ${this.scalar(end)}; ${name} += ${this.scalar(step)}) {`, body);
     this.line('}');
   }
 
-  #nested(opening: string, block: readonly Instruction[]): void {
+  *#nested(opening: string, block: readonly Instruction[]): Generator<void> {
     const outer = this.#indent;
     this.line(opening);
     this.#indent = `${outer}  `;
-    this.block(block);
+    yield* this.block(block);
     this.#indent = outer;
   }
 }

@@ -116,11 +116,10 @@ export class Assembler {
       this.integer(values[0]);
       return;
     }
-    const bytes = constantBytes(operand, values);
-    const make = (): void => void this.op(`${type}.const`, ...bytes);
+    const make = (): void => void this.op(`${type}.const`, ...constantBytes(operand, values));
     // V8 builds a vector constant in four instructions wherever it is written. From a local it is at worst one load.
-    if (type === 'v128' && bytes.some((byte) => byte !== 0)) this.hoist(bytes.join(), type, make);
-    else make();
+    if (type !== 'v128' || values.every((value) => Object.is(value, 0))) make();
+    else this.hoist(`${operand.type} ${values.map((value) => (Object.is(value, -0) ? '-0' : value))}`, type, make);
   }
 
   #localOf({ id }: Operand): number {

@@ -15,33 +15,40 @@ export interface WasmFeatures {
 
 const TASK_PARAMETER = 1;
 const THREAD_PARAMETER = 2;
+const INSTRUCTIONS_PER_STEP = 16;
 
-export function emitWasm(kernel: Kernel, features: WasmFeatures): Uint8Array<ArrayBuffer> {
+/** Yields now and then, so that a large kernel need not hold the event loop. */
+export function* emitWasm(kernel: Kernel, features: WasmFeatures): Generator<void, Uint8Array<ArrayBuffer>> {
   const code = new Assembler();
-  new FunctionWriter(code, kernel, features.relaxedSimd).block(kernel.body, 0);
+  yield* new FunctionWriter(code, kernel, features.relaxedSimd).block(kernel.body, 0);
   code.op('end').op('end');
   const guard = new Assembler().indexed('local.get', TASK_PARAMETER).integer(0).op('i32.ge_s').open('if');
   return encodeModule(code.locals, guard.body.concat(code.prologue, code.body), features.sharedMemory);
 }
 
-/** For each position in a block, the registers made in that block which nothing later uses. */
-function deathsIn(block: readonly Instruction[]): Map<number, Operand[]> {
-  const lastUses = new Map<number, { register: Operand; position: number }>();
-  const visit = (instruction: Instruction, position: number): void => {
-    const used = operandsOf(instruction).concat(instruction.kind === 'assign' ? [instruction.variable] : []);
-    for (const { id } of used) {
-      const lastUse = lastUses.get(id);
-      if (lastUse) lastUse.position = position;
-    }
-    for (const nested of blocksOf(instruction)) for (const inner of nested) visit(inner, position);
+/** For each instruction, the registers made in its block that nothing after it uses. */
+function findDeaths(body: readonly Instruction[]): Map<Instruction, Operand[]> {
+  const lives = new Map<number, { register: Operand; depth: number; last: Instruction }>();
+  /** The instructions around the one being visited, outermost first, and then itself. */
+  const path: Instruction[] = [];
+  const use = ({ id }: Operand): void => {
+    const life = lives.get(id);
+    if (life) life.last = path[life.depth];
   };
-  block.forEach((instruction, position) => {
-    visit(instruction, position);
-    if ('result' in instruction) lastUses.set(instruction.result.id, { register: instruction.result, position });
-  });
-  const deaths = new Map<number, Operand[]>();
-  for (const { register, position } of lastUses.values()) {
-    deaths.set(position, [...(deaths.get(position) ?? []), register]);
+  const visit = (block: readonly Instruction[], depth: number): void => {
+    for (const instruction of block) {
+      path[depth] = instruction;
+      operandsOf(instruction).forEach(use);
+      if (instruction.kind === 'assign') use(instruction.variable);
+      for (const nested of blocksOf(instruction)) visit(nested, depth + 1);
+      if ('result' in instruction)
+        lives.set(instruction.result.id, { register: instruction.result, depth, last: instruction });
+    }
+  };
+  visit(body, 0);
+  const deaths = new Map<Instruction, Operand[]>();
+  for (const { register, last } of lives.values()) {
+    if (!deaths.get(last)?.push(register)) deaths.set(last, [register]);
   }
   return deaths;
 }
@@ -50,23 +57,28 @@ class FunctionWriter {
   readonly #code: Assembler;
   readonly #kernel: Kernel;
   readonly #relaxed: boolean;
+  readonly #deaths: ReadonlyMap<Instruction, readonly Operand[]>;
 
   constructor(code: Assembler, kernel: Kernel, relaxed: boolean) {
     this.#code = code;
     this.#kernel = kernel;
     this.#relaxed = relaxed;
+    this.#deaths = findDeaths(kernel.body);
   }
 
   /** `exitLabel` is how many labels out the end of the innermost loop lies. */
-  block(block: readonly Instruction[], exitLabel: number): void {
-    const deaths = deathsIn(block);
-    block.forEach((instruction, position) => {
-      this.#instruction(instruction, exitLabel);
-      for (const register of deaths.get(position) ?? []) this.#code.release(register);
-    });
+  *block(block: readonly Instruction[], exitLabel: number): Generator<void> {
+    for (let position = 0; position < block.length; position++) {
+      const instruction = block[position];
+      if (instruction.kind === 'loop') yield* this.#loop(instruction);
+      else if (instruction.kind === 'branch') yield* this.#branch(instruction, exitLabel);
+      else this.#instruction(instruction, exitLabel);
+      for (const register of this.#deaths.get(instruction) ?? []) this.#code.release(register);
+      if (position % INSTRUCTIONS_PER_STEP === 0) yield;
+    }
   }
 
-  #instruction(instruction: Instruction, exitLabel: number): unknown {
+  #instruction(instruction: Exclude<Instruction, { kind: 'loop' | 'branch' }>, exitLabel: number): unknown {
     const code = this.#code;
     switch (instruction.kind) {
       case 'compute':
@@ -90,16 +102,8 @@ class FunctionWriter {
         return emitLoad(code, instruction);
       case 'store':
         return emitStore(code, instruction);
-      case 'loop':
-        return this.#loop(instruction);
       case 'break':
         return code.indexed('br', exitLabel);
-      case 'branch':
-        code.get(instruction.condition).open('if');
-        this.block(instruction.taken, exitLabel + 1);
-        if (instruction.otherwise.length > 0) code.op('else');
-        this.block(instruction.otherwise, exitLabel + 1);
-        return code.op('end');
       case 'prefetch':
       case 'barrier':
         return undefined;
@@ -108,11 +112,22 @@ class FunctionWriter {
     }
   }
 
+  *#branch(
+    { condition, taken, otherwise }: Extract<Instruction, { kind: 'branch' }>,
+    exitLabel: number,
+  ): Generator<void> {
+    this.#code.get(condition).open('if');
+    yield* this.block(taken, exitLabel + 1);
+    if (otherwise.length > 0) this.#code.op('else');
+    yield* this.block(otherwise, exitLabel + 1);
+    this.#code.op('end');
+  }
+
   /** Tested at the bottom, so that a round takes one jump. */
-  #loop({ counter, start, end, step, body }: Extract<Instruction, { kind: 'loop' }>): void {
+  *#loop({ counter, start, end, step, body }: Extract<Instruction, { kind: 'loop' }>): Generator<void> {
     const code = this.#code;
     code.get(start).set(counter).get(counter, end).op('i32.lt_s').open('if').open('loop');
-    this.block(body, 1);
+    yield* this.block(body, 1);
     code.get(counter, step).op('i32.add').set(counter);
     code.get(counter, end).op('i32.lt_s').indexed('br_if', 0).op('end').op('end');
     code.release(counter);

@@ -33,7 +33,7 @@ function isAccess(instruction: Instruction): instruction is MemoryAccess {
   return instruction.kind === 'load' || instruction.kind === 'store';
 }
 
-export function emitWgsl(kernel: Kernel, options: WgslOptions): string {
+export function* emitWgsl(kernel: Kernel, options: WgslOptions): Generator<void, string> {
   const instructions = flatten(kernel.body);
   const accesses = instructions.filter(isAccess);
   const storageFor = (memory: Memory): Storage => {
@@ -59,7 +59,7 @@ export function emitWgsl(kernel: Kernel, options: WgslOptions): string {
     barrier: readsOwnWrites ? 'storageBarrier(); workgroupBarrier();' : 'workgroupBarrier();',
   };
   const writer = new SourceWriter(language);
-  writer.block(kernel.body);
+  yield* writer.block(kernel.body);
 
   const usesSubgroups = instructions.some(
     (instruction) => instruction.kind === 'compute' && instruction.op === 'subgroupXor',

@@ -24,7 +24,7 @@ function countUp() {
   return builder.finish('countUp');
 }
 
-function open(spawn, threads) {
+async function open(spawn, threads) {
   const sharedMemory = spawn !== undefined;
   const heap = new Heap(sharedMemory);
   const executor = new WasmExecutor(heap, { relaxedSimd: false, sharedMemory }, threads, spawn);
@@ -39,7 +39,7 @@ function open(spawn, threads) {
     threads: most,
   });
   const launches = [launch([0, 1], 1), launch([1, 0], threads), launch([0, 1], 2), launch([1, 0], threads)];
-  const routine = layOutJob(new ProgramCache(executor).compile({ launches, forms: [], scratch: [] }), threads);
+  const routine = layOutJob(await new ProgramCache(executor).compile({ launches, forms: [], scratch: [] }), threads);
   /** Returns the threads that ran the last launch. The buffers are new and large, so that the heap keeps growing. */
   const count = async (rounds, stray) => {
     const buffers = [0, 1].map(() => ({ address: stray ?? heap.allocate(1 << 20), byteLength: 1 << 20 }));
@@ -56,13 +56,13 @@ function open(spawn, threads) {
 
 describe('with workers', { timeout: 30_000 }, () => {
   it('runs launches in order and within their thread limits, whether jobs are long or short', async () => {
-    const { count, warmUp } = open(spawnThread, 3);
+    const { count, warmUp } = await open(spawnThread, 3);
     await warmUp();
     for (let round = 0; round < 200; round++) await count(round % 20 === 0 ? 100_000 : round * 10);
   });
 
   it('reports a trap, and works afterwards', async () => {
-    const { count, warmUp } = open(spawnThread, 2);
+    const { count, warmUp } = await open(spawnThread, 2);
     await warmUp();
     await expect(count(1, 2 ** 32 - 4096)).rejects.toThrow(DeviceError);
     await count(1000);
@@ -70,7 +70,7 @@ describe('with workers', { timeout: 30_000 }, () => {
 
   it('fails the job of a worker that dies, and goes on without workers', async () => {
     const workers = [];
-    const { count, warmUp } = open((...given) => workers[workers.push(spawnThread(...given)) - 1], 2);
+    const { count, warmUp } = await open((...given) => workers[workers.push(spawnThread(...given)) - 1], 2);
     await warmUp();
     const running = count(50_000_000);
     workers[1].terminate();
@@ -89,7 +89,7 @@ it.each([
 ])('lets timers run during a long job when %s', async (_, spawn) => {
   let ticks = 0;
   const timer = setInterval(() => ticks++, 1);
-  await open(spawn, 2).count(500_000);
+  await (await open(spawn, 2)).count(500_000);
   clearInterval(timer);
   expect(ticks).toBeGreaterThan(2);
 });

@@ -1,4 +1,5 @@
 import { describe, expect, it } from 'vitest';
+import { runToEnd } from '../../../src/core/pacing.ts';
 import { dialectOf, entryOf, probeEngine } from '../../../src/devices/wasm/engine.ts';
 import { LOWEST_BUFFER_ADDRESS } from '../../../src/emit/wasm/access.ts';
 import { emitWasm } from '../../../src/emit/wasm/emit.ts';
@@ -13,7 +14,7 @@ const END = memory.buffer.byteLength;
 function run(generate, addresses, scalars = []) {
   const builder = new Builder(dialectOf(fused));
   generate(builder);
-  const bytes = emitWasm(builder.finish('test'), { relaxedSimd, sharedMemory: false });
+  const bytes = runToEnd(emitWasm(builder.finish('test'), { relaxedSimd, sharedMemory: false }));
   new Float64Array(memory.buffer, 0, 16).set([...addresses, ...scalars]);
   entryOf(new WebAssembly.Instance(new WebAssembly.Module(bytes), { env: { memory } }))(0, 0, 0);
 }
