@@ -27,9 +27,13 @@ export function nextTurn(): Promise<void> {
   });
 }
 
+export function isSliceSpent(nowMs: number): boolean {
+  return nowMs - sliceStart > SLICE_MS;
+}
+
 /** Call between pieces of long work: gives the event loop a turn once this slice is spent. */
-export function pace(nowMs: number = performance.now()): Promise<void> | undefined {
-  return nowMs - sliceStart > SLICE_MS ? nextTurn() : undefined;
+export function pace(): Promise<void> | undefined {
+  return isSliceSpent(performance.now()) ? nextTurn() : undefined;
 }
 
 /** Applies `next` at once when `value` is ready, and otherwise when it resolves. */

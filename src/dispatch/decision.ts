@@ -61,6 +61,15 @@ export class Decision {
       assignment.reduce((sum, at, step) => sum + (offers[at] === offer ? offer.quotes[step].ms : 0), 0),
     );
   }
+
+  /** Counts one more use, if it still holds. */
+  serves(epoch: number): boolean {
+    if (epoch !== this.epoch || this.remainingMs <= 0 || this.remainingRuns <= 0) return false;
+    this.remainingMs -= this.outcome.busyMs;
+    this.remainingRuns--;
+    this.runs++;
+    return true;
+  }
 }
 
 /** A plan, with what the dispatcher remembers of it. */

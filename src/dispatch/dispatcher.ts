@@ -89,10 +89,7 @@ export class Dispatcher {
   decide(agenda: Agenda, nodes: readonly Node[], demand: Demand): Decision | Promise<unknown> {
     const signature = this.#signatureOf(agenda.plan, nodes, demand);
     const known = agenda.decisions.get(signature);
-    if (known?.epoch === this.#fleet.epoch && known.remainingMs > 0 && known.remainingRuns > 0 && !demand.excluded) {
-      known.remainingMs -= known.outcome.busyMs;
-      known.remainingRuns--;
-      known.runs++;
+    if (!demand.excluded && known?.serves(this.#fleet.epoch)) {
       return known.prospect ? this.#payRent(known, known.prospect, nodes) : known;
     }
     if (known) this.#doubtLosers(known);
@@ -285,8 +282,11 @@ function moverOf({ plan, offers, leaves }: Situation, assignment: readonly numbe
 function unplaceable({ ops, workload }: Job, offers: readonly Offer[], step: number): Error {
   const causes = offers.map(({ id, quotes }) => `${id}: ${quotes[step].refusal ?? 'not allowed'}`).join('; ');
   if (offers.some(({ quotes }) => quotes[step].refusal === NO_ROOM)) {
-    return new OutOfMemoryError(`no device has room for the ${workload.memoryBytes} bytes of ${ops.join(', ')} (${causes})`);
+    return new OutOfMemoryError(
+      `no device has room for the ${workload.memoryBytes} bytes of ${ops.join(', ')} (${causes})`,
+    );
   }
-  return new DeviceUnavailableError(`no device can run ${ops.join(', ')} on ${workload.dtype}${causes && ` (${causes})`}`,
+  return new DeviceUnavailableError(
+    `no device can run ${ops.join(', ')} on ${workload.dtype}${causes && ` (${causes})`}`,
   );
 }

@@ -34,6 +34,7 @@ export class Node {
   inputs: readonly Node[];
   readonly shape: Shape;
   readonly dtype: DType;
+  readonly byteLength: number;
   /** Scalars only. */
   value = 0;
   stored: Stored | undefined = undefined;
@@ -60,7 +61,8 @@ export class Node {
 
   constructor(operation: Operation, inputs: readonly Node[], shape: Shape, dtype: DType) {
     // An empty result depends on nothing, which spares every later stage from empty steps.
-    const isEmpty = shape.includes(0);
+    this.byteLength = sizeOf(shape) * BYTES[dtype];
+    const isEmpty = this.byteLength === 0;
     this.operation = isEmpty ? SCALAR : operation;
     this.inputs = isEmpty ? NO_INPUTS : inputs;
     this.shape = shape;
@@ -79,10 +81,6 @@ export class Node {
     const node = new Node(STORED, NO_INPUTS, shape, dtype);
     node.resolve(stored);
     return node;
-  }
-
-  get byteLength(): number {
-    return sizeOf(this.shape) * BYTES[this.dtype];
   }
 
   /** Something new needs this node. If it was computed before, discarding it was a mistake not to repeat. */

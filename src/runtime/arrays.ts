@@ -52,6 +52,24 @@ export function arrayOver({ buffer, byteOffset }: HostBuffer, dtype: DType, leng
   return new ARRAY_CLASS[dtype](buffer, byteOffset, length);
 }
 
+/** Up to this length, a loop is faster than making a view to copy from. */
+const LOOPED_LENGTH = 16;
+
+/** Tiny tensors share slabs, so the view of the last one usually serves the next. */
+let lastFloats: Float32Array = new Float32Array(0);
+let lastBuffer: ArrayBufferLike | undefined;
+
+/** A new array with the values of a tiny tensor. */
+export function copyOut(source: HostBuffer, dtype: DType): ResultArray {
+  const { buffer, byteOffset, byteLength } = source;
+  if (dtype !== 'f32' || byteLength > 4 * LOOPED_LENGTH)
+    return arrayOver(source, dtype, byteLength / BYTES[dtype]).slice();
+  if (buffer !== lastBuffer) [lastBuffer, lastFloats] = [buffer, new Float32Array(buffer, 0, buffer.byteLength >> 2)];
+  const values = new Float32Array(byteLength >> 2);
+  for (let index = 0; index < values.length; index++) values[index] = lastFloats[(byteOffset >> 2) + index];
+  return values;
+}
+
 export function checkInto(into: ResultArray, dtype: DType, shape: Shape): void {
   const { name } = ARRAY_CLASS[dtype];
   if (!isTypedArray(into) || into[Symbol.toStringTag] !== name) {

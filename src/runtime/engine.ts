@@ -1,6 +1,6 @@
 /** Takes pending nodes to values: trace, plan, place, run, and on a device's failure, run again elsewhere. */
 import { DeviceError, DeviceLostError, DeviceUnavailableError, OutOfMemoryError } from '../core/errors.ts';
-import { type Awaitable, andThen, nextTurn, pace, paced } from '../core/pacing.ts';
+import { type Awaitable, andThen, isSliceSpent, nextTurn, paced } from '../core/pacing.ts';
 import type { Platform } from '../devices/platform.ts';
 import type { Agenda, Decision } from '../dispatch/decision.ts';
 import { Dispatcher } from '../dispatch/dispatcher.ts';
@@ -15,6 +15,7 @@ import { surveySparsity } from '../memory/sparsity.ts';
 import type { Storage } from '../memory/storage.ts';
 import { culpritOf } from '../memory/traffic.ts';
 import { Activity } from '../tune/activity.ts';
+import { type Binding, OVERHEAD_MS } from '../tune/binding.ts';
 import { History } from '../tune/history.ts';
 import { Knowledge } from '../tune/knowledge.ts';
 import { Tuner } from '../tune/tuner.ts';
@@ -22,11 +23,12 @@ import { Execution } from './execution.ts';
 import { holding } from './launching.ts';
 import type { Options } from './options.ts';
 import { Request } from './request.ts';
+import { Shortcuts } from './shortcut.ts';
 
 /** A longer chain of pending nodes starts computing by itself. Whole networks should fit, to be placed as one. */
 export const MAX_PENDING_DEPTH = 1024;
 /** Reading the clock costs a twentieth of a tiny evaluation, so it is read once in this much predicted work. */
-const MS_PER_CLOCK_READING = 0.008;
+const MS_PER_CLOCK_READING = 0.016;
 /** Work shorter than this does not wait for a measurement in progress. */
 const UNDISTURBING_MS = 0.02;
 
@@ -46,6 +48,7 @@ export class Engine {
   readonly dispatcher: Dispatcher;
   readonly tuner: Tuner;
   readonly governor: Governor;
+  readonly shortcuts: Shortcuts = new Shortcuts(this);
   #options: Options = {};
   #tracer = new Tracer<Agenda>(true);
   #closing: Promise<void> | undefined;
@@ -177,6 +180,42 @@ export class Engine {
     if (++storage.productUses === USES_BEFORE_PACKING && storage.isWatched) surveySparsity(this.memory, storage, dtype);
   }
 
+  /** Counts a launch that is about to start, and gives the callback for its time if that is wanted. */
+  noteLaunch(binding: Binding, scalars: readonly number[], mustTime: boolean): ((ms: number) => void) | undefined {
+    const { history, activity } = this;
+    const isTimed = binding.count() || mustTime;
+    const ticket = history.note(binding, isTimed ? activity.readClock() : activity.lastClockMs);
+    return isTimed ? this.#recorder(binding, scalars, ticket) : undefined;
+  }
+
+  /** Whether an earlier decision may be acted on again at once. */
+  mayRepeat(decision: Decision): boolean {
+    this.#unclockedMs += decision.outcome.busyMs + OVERHEAD_MS;
+    return this.fleet.isStarted && !this.#owesATurn() && decision.serves(this.fleet.epoch);
+  }
+
+  #recorder(binding: Binding, scalars: readonly number[], ticket: number): (ms: number) => void {
+    binding.scalars = scalars;
+    this.tuner.notice(binding);
+    const { candidate } = binding;
+    return (ms) => {
+      this.history.measured(ticket, ms);
+      // Another process's share of the card is no property of the kernel.
+      if (candidate !== binding.candidate || (binding.station as Seat).contentionMs > 0) return;
+      if (binding.record(ms)) this.fleet.epoch++;
+    };
+  }
+
+  /** Also gives the tuner and the monitor their moment. */
+  #owesATurn(): boolean {
+    if (this.#unclockedMs <= MS_PER_CLOCK_READING) return false;
+    this.#hooks.working();
+    const isSpent = isSliceSpent(this.activity.readClock());
+    this.tuner.tick(this.fleet.seats);
+    if (!isSpent) this.#unclockedMs = 0;
+    return isSpent;
+  }
+
   /** Whenever something has to be waited for, this starts over, since the graph may have changed meanwhile. */
   #advance(request: Request): Awaitable<void> {
     request.throwIfAborted();
@@ -190,12 +229,9 @@ export class Engine {
     request.isRunning = false;
     if (!this.fleet.isStarted || this.#closing) return this.start();
     if (request.needsRoom && this.activity.inFlight > 0) return this.activity.idle();
-    if (this.#unclockedMs > MS_PER_CLOCK_READING) {
+    if (this.#owesATurn()) {
       this.#unclockedMs = 0;
-      this.#hooks.working();
-      this.tuner.tick(this.fleet.seats);
-      const turn = pace(this.activity.readClock());
-      if (turn) return turn;
+      return nextTurn();
     }
     const roots =
       request.roots.length === 1 && request.roots[0].byteLength > 0
@@ -216,7 +252,9 @@ export class Engine {
       decision.outcome.busyMs > UNDISTURBING_MS ? (this.activity.gate ?? this.governor.admit(decision)) : undefined;
     if (delay) return delay;
 
-    this.#unclockedMs += decision.outcome.busyMs + 0.001;
+    this.#unclockedMs += decision.outcome.busyMs + OVERHEAD_MS;
+    if (nodes.length <= 4 && request.readsBack && !request.strategy && !request.excluded)
+      this.shortcuts.learn(decision, nodes);
     for (let position = 0; position < nodes.length; position++) {
       if (nodes[position].stored === undefined) nodes[position].origin = structure;
     }

@@ -6,7 +6,6 @@ import type { HostBuffer } from '../core/host-buffer.ts';
 import { type Awaitable, andThen, attempt, inSequence, nextTurn, pace } from '../core/pacing.ts';
 import type { DeviceBuffer } from '../devices/device.ts';
 import type { Decision } from '../dispatch/decision.ts';
-import type { Seat } from '../dispatch/seat.ts';
 import type { Node } from '../graph/node.ts';
 import type { PlannedStep } from '../graph/plan.ts';
 import { TINY_BYTES } from '../memory/memory.ts';
@@ -15,12 +14,13 @@ import type { Binding } from '../tune/binding.ts';
 import type { Engine } from './engine.ts';
 import { checkIndices, holding, launch } from './launching.ts';
 import type { Request } from './request.ts';
+import { MOST_SHORTCUT_BYTES } from './shortcut.ts';
 
 const NO_SCALARS: readonly number[] = [];
-/** Below this, finding an array's address costs more than copying into it. */
-const LEAST_DIRECT_BYTES = 1024;
-/** A result that is not kept holds on to its inputs, so they may be only this many times its size. */
+/** A result that is not kept holds on to its inputs, so all but reused weights may be only this many times its size. */
 const MOST_DIRECT_RETENTION = 4;
+/** The most work that may have to be done again. */
+const MOST_DIRECT_MS = 30;
 
 /** Drivers compile on threads of their own, so later steps need not wait for their turn. A failure recurs at launch. */
 async function compileAhead(bindings: readonly Binding[]): Promise<void> {
@@ -89,17 +89,17 @@ export class Execution {
   }
 
   /**
-   * Copying a cheap result out costs as much as computing it, so it is computed straight into the caller's array and
+   * Storing a cheap result and copying it out can cost as much as computing it, so it is computed straight into the caller's array and
    * not kept. If it is needed again, it is recomputed once, and from then on this structure of graph keeps its result.
    */
   #mayWriteDirectly(): boolean {
-    const { plan, seats } = this.decision;
-    const [{ step, output, inputs }] = plan.steps;
+    const { plan, seats, outcome } = this.decision;
+    const { output, inputs } = plan.steps[0];
     const bytes = plan.bytes[output];
-    if (bytes < LEAST_DIRECT_BYTES || seats[0].space.device || (step.kind !== 'map' && step.kind !== 'rows'))
-      return false;
+    if (bytes <= MOST_SHORTCUT_BYTES || seats[0].space.device || outcome.busyMs > MOST_DIRECT_MS) return false;
     const isWanted = plan.results.some(({ node, buffer }) => buffer !== output || plan.sketches[node].wanted);
-    return !isWanted && inputs.reduce((sum, input) => sum + plan.bytes[input], 0) <= MOST_DIRECT_RETENTION * bytes;
+    const held = inputs.reduce((sum, input) => sum + (plan.sketches[input].reused ? 0 : plan.bytes[input]), 0);
+    return !isWanted && held <= MOST_DIRECT_RETENTION * bytes;
   }
 
   #runFrom(first: number): Promise<void> | undefined {
@@ -173,12 +173,23 @@ export class Execution {
       !planned.indexed
     ) {
       const buffers = this.#hostBuffers(planned, output, direct);
-      if (buffers) return station.device.launch(routine, buffers, scalars, this.#starting(binding, scalars));
+      if (buffers)
+        return station.device.launch(
+          routine,
+          buffers,
+          scalars,
+          this.#engine.noteLaunch(binding, scalars, this.#request.isTimed),
+        );
     }
     if (routine === undefined && !this.isCold) void compileAhead(this.decision.bindings);
     this.isCold ||= routine === undefined;
     const inputs = planned.inputs.map((input) => this.#buffers[input] as Storage);
-    const launching = { station, inputs, scalars, starting: () => this.#starting(binding, scalars) };
+    const launching = {
+      station,
+      inputs,
+      scalars,
+      starting: () => this.#engine.noteLaunch(binding, scalars, this.#request.isTimed),
+    };
     const checked = planned.indexed && checkIndices(memory, planned, inputs);
     return andThen(checked, () =>
       andThen(binding.compile(), (compiled) => launch(memory, launching, compiled, output, direct)),
@@ -197,22 +208,6 @@ export class Execution {
     if (direct === undefined) output.own = this.#engine.memory.allocateHost(output.byteLength);
     buffers[0] = direct ?? (output.own as HostBuffer);
     return buffers;
-  }
-
-  #starting(binding: Binding, scalars: readonly number[]): ((ms: number) => void) | undefined {
-    const { history, activity } = this.#engine;
-    const isTimed = binding.count() || this.#request.isTimed;
-    const ticket = history.note(binding, isTimed ? activity.readClock() : activity.lastClockMs);
-    if (!isTimed) return undefined;
-    binding.scalars = scalars;
-    this.#engine.tuner.notice(binding);
-    const { candidate } = binding;
-    return (ms) => {
-      history.measured(ticket, ms);
-      // Another process's share of the card is no property of the kernel.
-      if (candidate !== binding.candidate || (binding.station as Seat).contentionMs > 0) return;
-      if (binding.record(ms)) this.#engine.fleet.epoch++;
-    };
   }
 
   #consume({ inputs, operands }: PlannedStep): undefined {

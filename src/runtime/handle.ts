@@ -10,7 +10,7 @@ import { checkStrategy, type Strategy } from '../dispatch/strategy.ts';
 import { cast } from '../graph/build/elementwise.ts';
 import type { Node } from '../graph/node.ts';
 import type { Storage } from '../memory/storage.ts';
-import { arrayOver, checkInto, type Nested, nest } from './arrays.ts';
+import { arrayOver, checkInto, copyOut, type Nested, nest } from './arrays.ts';
 import { type Engine, MAX_PENDING_DEPTH } from './engine.ts';
 import { Request } from './request.ts';
 import { enlist } from './scope.ts';
@@ -119,6 +119,8 @@ export class Handle<D extends DType> {
   data(options?: ReadOptions<D>): Promise<ArrayOf[D]> {
     try {
       const node = this.node('data');
+      const values = options === undefined && !isHalf(node.dtype) ? this.#engine.shortcuts.take(node) : undefined;
+      if (values !== undefined) return Promise.resolve(copyOut(values, node.dtype) as ArrayOf[D]);
       // The values of a half are kept as they are, and widened only for the caller.
       if (isHalf(node.dtype)) node.wanted = true;
       const request = new Request([isHalf(node.dtype) ? cast(node, 'f32') : node], true);

@@ -8,10 +8,7 @@ import type { Demand } from '../dispatch/dispatcher.ts';
 import type { Seat } from '../dispatch/seat.ts';
 import type { Strategy } from '../dispatch/strategy.ts';
 import type { Node } from '../graph/node.ts';
-import { ARRAY_CLASS, arrayOver, checkInto, type ResultArray } from './arrays.ts';
-
-/** Engines keep typed arrays up to this size on their own heap, where they are far cheaper to make. */
-const HEAP_ARRAY_BYTES = 64;
+import { ARRAY_CLASS, arrayOver, checkInto, copyOut, type ResultArray } from './arrays.ts';
 
 export class Request implements Demand {
   readonly roots: readonly Node[];
@@ -66,13 +63,12 @@ export class Request implements Demand {
   /** Delivers tiny values that are on the host. */
   copyFrom(source: HostBuffer, platform: Platform): void {
     const [{ dtype }] = this.roots;
-    const length = source.byteLength / BYTES[dtype];
+
     if (this.target) {
       arrayOver(this.target, 'u8', source.byteLength).set(arrayOver(source, 'u8', source.byteLength));
       return;
     }
-    if (this.array === undefined && source.byteLength <= HEAP_ARRAY_BYTES) this.array = new ARRAY_CLASS[dtype](length);
-    else this.openTarget(platform);
-    (this.array as ResultArray).set(arrayOver(source, dtype, length));
+    if (this.array === undefined) this.array = copyOut(source, dtype);
+    else (this.openTarget(platform) as ResultArray).set(arrayOver(source, dtype, source.byteLength / BYTES[dtype]));
   }
 }
