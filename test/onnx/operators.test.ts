@@ -123,6 +123,15 @@ describe('folded and computed operators agree', () => {
       ],
     ],
     [
+      'Mod',
+      [i64([4, -3, -2])],
+      {},
+      [
+        [0, -2, 0],
+        [3, -2, -1],
+      ],
+    ],
+    [
       'Trilu',
       [i64(1)],
       {},

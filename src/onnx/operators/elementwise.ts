@@ -69,16 +69,29 @@ export function divideIntegers(x: Tensor, y: Tensor | number, library: Library):
       .cast('i32');
   const rough = estimate(dividend);
   const close = rough.add(estimate(dividend.sub(rough.mul(divisor))));
-  const remainder = dividend.sub(close.mul(divisor));
+  const rest = dividend.sub(close.mul(divisor));
   // Magnitudes are compared as negatives, since −2^31 has no positive twin.
-  const isShort = remainder.minimum(remainder.neg()).le(divisor.minimum(divisor.neg()));
-  const step = remainder.clip(-1, 1).mul(divisor.clip(-1, 1));
+  const isShort = rest.minimum(rest.neg()).le(divisor.minimum(divisor.neg()));
+  const step = rest.clip(-1, 1).mul(divisor.clip(-1, 1));
   return close.add(step.mul(isShort.cast('i32'))).cast(x.dtype);
 }
 
 function divideOnHost(x: number, y: number): number {
   if (typeof y === 'bigint' && y === 0n) throw new ModelError('an integer is divided by zero');
   return x / y;
+}
+
+/** With the divisor's sign, as in Python. */
+function remainder(x: Tensor, y: Tensor | number, library: Library): Tensor {
+  if (isFloat(x.dtype)) throw new ModelError('only integers are supported');
+  const divisor = typeof y === 'number' ? library.full([], y, x.dtype) : y;
+  const rest = x.sub(divideIntegers(x, divisor, library).mul(divisor));
+  return library.where(rest.ne(0).and(rest.lt(0).ne(divisor.lt(0))), rest.add(divisor), rest);
+}
+
+function remainderOnHost(x: number, y: number): number {
+  const rest = x - divideOnHost(x, y) * y;
+  return rest && rest < 0 !== y < 0 ? rest + y : rest;
 }
 
 /** The result has the base's type, whatever the exponent's. */
@@ -176,6 +189,12 @@ export const ELEMENTWISE_OPERATORS: Operators = {
   Sum: { inputs: [1, Infinity], run: (call) => chain(call, (x, y) => x.add(y)) },
   Mean: { inputs: [1, Infinity], run: (call) => chain(call, (x, y) => x.add(y)).div(call.values.length) },
 
+  Mod: {
+    ...binary(remainder),
+    attributes: ['fmod'],
+    refuse: (node) => (node.flag('fmod') ? 'with fmod' : undefined),
+    fold: (inputs, call) => (isFloat(inputs[0].dtype) ? undefined : folding(remainderOnHost)?.(inputs, call)),
+  },
   Clip: { inputs: [1, 3], attributes: ['min', 'max'], run: clip },
   Where: {
     inputs: [3, 3],

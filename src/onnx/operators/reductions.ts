@@ -1,6 +1,7 @@
-import { type DType, isFloat, isHalf } from '../../core/dtype.ts';
+import { isFloat, isHalf } from '../../core/dtype.ts';
 import { ModelError } from '../../core/errors.ts';
 import { sizeOf } from '../../core/shape.ts';
+import { identityOf } from '../../kernels/reducer.ts';
 import type { Tensor } from '../../runtime/tensor.ts';
 import type { Library } from '../library.ts';
 import { divideIntegers } from './elementwise.ts';
@@ -11,13 +12,6 @@ import { along, asMatrix } from './shapes.ts';
 type Reduce = (x: Tensor, axes: number[], library: Library) => Tensor;
 
 export const KEEP = { keepDims: true } as const;
-
-/** The lowest and highest values, which are what the maximum and minimum of nothing give. */
-const INTEGER_ENDS: Partial<Record<DType, readonly [number, number]>> = {
-  bool: [0, 1],
-  u8: [0, 255],
-  i32: [-(2 ** 31), 2 ** 31 - 1],
-};
 
 export function widened(x: Tensor): Tensor {
   return isHalf(x.dtype) ? x.cast('f32') : x;
@@ -31,8 +25,7 @@ function extreme(method: 'max' | 'min'): Reduce {
   return (x, axes, library) => {
     if (countOver(x, axes) > 0) return x[method](axes, KEEP);
     const shape = x.shape.map((size, axis) => (axes.includes(axis) ? 1 : size));
-    const [lowest, highest] = INTEGER_ENDS[x.dtype] ?? [-Infinity, Infinity];
-    return library.full(shape, method === 'max' ? lowest : highest, x.dtype);
+    return library.full(shape, identityOf(method, x.dtype)[0], x.dtype);
   };
 }
 
