@@ -46,7 +46,7 @@ export function tileBytes(extent: number, depth: number, dtype: DType): number {
 }
 
 /** Whether threads should run along the depth. */
-function runsAlongDepth({ domain, view }: Operand): boolean {
+export function runsAlongDepth({ domain, view }: Operand): boolean {
   const [batch, side, depth] = domain.dimensions;
   const strides = view.strides.map((step, axis) => (axis < batch.length ? 0 : step));
   // Neighbouring taps of a window are as close as neighbouring pixels, but far fewer.
