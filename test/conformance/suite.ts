@@ -17,7 +17,7 @@ const SOFTWARE_SHARE = 0.25;
 const USES_TO_PACK = 4;
 
 /** Runs computations on one device. They are called as `compute(...inputs, library)`, for it and for the oracle. */
-class Subject {
+export class Subject {
   readonly #device: Device;
   /** Generated machine code can corrupt the process, so it also runs between guard pages. */
   readonly #guards: boolean[];

@@ -67,7 +67,7 @@ function* schedulesOf(pieces: readonly Piece[], target: GpuTarget): Generator<Ma
   const sharedBytes = (tile: number): number =>
     tile === 0 ? 0 : pieces.reduce((most, piece) => Math.max(most, transposeSharedBytes(piece, tile)), 0);
   // Odd sides move one element at a time, and then a large tile is too many loads for a thread.
-  const tiled = (waves > 1 && sizeOf(largest.shape) % 16 === 0 ? [4096, 2048, 1024] : [1024, 2048])
+  const tiled = (waves < 1 ? [1024, 2048] : sizeOf(largest.shape) % 16 === 0 ? [4096, 2048, 1024] : [2048, 1024])
     .filter((tile) => sharedBytes(tile) > 0 && sharedBytes(tile) <= target.sharedBytesPerWorkgroup)
     .map((tile) => ({ workgroup, lanes, unroll: 1, tile }));
   for (const schedule of alternate(tiled, direct)) {

@@ -14,6 +14,9 @@ import { favoursSparse, sparseRecipes } from './sparse.ts';
 
 /** Up to this short a side, a reduction reads the other operand once and wastes no tile. */
 const MAX_SKINNY_SIDE = 8;
+/** Past this side, a reduction's rereads of the short operand outrun the cache, which shows once the other is large. */
+const MAX_CACHED_SIDE = 4;
+const MIN_STREAMED_ELEMENTS = 2 ** 21;
 
 function skinnyRecipes(step: MatmulStep, target: GpuTarget): Iterable<Recipe> {
   const { batch, m, n, k } = step;
@@ -57,8 +60,11 @@ function* tiledRecipes(step: MatmulStep, target: GpuTarget): Generator<Recipe> {
 function denseRecipes(step: MatmulStep, target: GpuTarget): Iterable<Recipe> {
   const side = Math.min(step.m, step.n);
   if (side === 1) return skinnyRecipes(step, target);
-  if (side <= MAX_SKINNY_SIDE) return alternate(skinnyRecipes(step, target), tiledRecipes(step, target));
-  return tiledRecipes(step, target);
+  const [skinny, tiled] = [skinnyRecipes(step, target), tiledRecipes(step, target)];
+  if (side > MAX_SKINNY_SIDE) return tiled;
+  const length = Math.max(step.m, step.n);
+  const fillsTiles = length >= 128 && step.k >= 32 && sizeOf(step.batch) * length * step.k >= MIN_STREAMED_ELEMENTS;
+  return side > MAX_CACHED_SIDE && fillsTiles ? alternate(tiled, skinny) : alternate(skinny, tiled);
 }
 
 export function matmulRecipes(step: MatmulStep, target: GpuTarget): Iterable<Recipe> {

@@ -57,9 +57,7 @@ export type ProductSchedule = {
 /** [tile rows, tile columns, thread rows, thread columns, slices, ...tile depths] */
 const TILES: readonly (readonly number[])[] = [
   [128, 128, 8, 8, 1, 8, 16],
-  [128, 128, 16, 8, 1, 8, 16],
-  [256, 128, 16, 8, 1, 8, 16],
-  [128, 256, 8, 16, 1, 8, 16],
+  [128, 128, 16, 8, 1, 8],
   [128, 64, 8, 8, 1, 8, 16],
   [64, 128, 8, 8, 1, 8, 16],
   [64, 256, 8, 8, 1, 8],

@@ -34,8 +34,8 @@ import { teamSharedBytes } from './team.ts';
 type ReduceTerm = Extract<Term, { kind: 'reduce' }>;
 
 const BASE_REGISTERS = 24;
-/** Neighbouring threads should read at least this much together, or memory transactions are partly wasted. */
-const MIN_RUN_BYTES = 128;
+/** Neighbouring threads should read at least this many together, or memory transactions are partly wasted. */
+const MIN_RUN_ELEMENTS = 32;
 /** Vectors per thread when there is work for the whole device: more spreads the cost of combining. */
 const VECTORS_PER_THREAD = 16;
 /** Turns of its loop, each a wait for memory, that a thread takes before a second launch would be sooner. */
@@ -43,6 +43,7 @@ const MAX_UNSPLIT_TURNS = 8;
 /** Registers of a row that one thread holds, by choice and at most. */
 const [USUAL_HELD, MAX_HELD] = [16, 32];
 const MAX_BLOCK = 8;
+const MAX_UNROLL = 8;
 /** Fewer threads than this along a row would each touch a different line of memory. */
 const MIN_TEAM = 8;
 
@@ -74,31 +75,40 @@ function footprintOf(arrangement: Arrangement, schedule: ReductionSchedule, targ
   };
 }
 
+/** Across, how many neighbouring threads should take different rows. */
+function spanOf({ reduction }: Arrangement, lanes: number, items: number, plentiful: boolean): number {
+  // Elements are written along a row, so then a subgroup needs several members of each team too.
+  const span = reduction.perElement ? Math.min(8, 16 / lanes) : plentiful ? 32 : MIN_RUN_ELEMENTS / Math.min(4, lanes);
+  return Math.min(span, ceilPowerOfTwo(items));
+}
+
+/** Along, the team that neither scatters its reads nor spends its time combining. */
+function teamFor(vectors: number): number {
+  const sizes = [Math.min(MIN_TEAM, vectors / 2), Math.min(2 * MIN_TEAM, vectors / 4), vectors / VECTORS_PER_THREAD];
+  return floorPowerOfTwo(Math.max(...sizes));
+}
+
 function streamingGuess(arrangement: Arrangement, target: GpuTarget, maySplit: boolean): ReductionSchedule {
-  const { across, lanes, lengths, sharesLeader } = arrangement;
-  // Few rows at once stay in the cache from one pass to the next.
-  const rereads = !readsOnce(arrangement.reduction) && !across && lengths[2] > MAX_HELD * target.maxWorkgroupSize;
-  const workgroup = rereads ? floorPowerOfTwo(target.maxWorkgroupSize) : usualWorkgroup(target);
+  const { reduction, across, lanes, lengths, sharesLeader } = arrangement;
   const wanted = residentThreads(target);
-  const plentiful = (lengths[0] * lengths[1] * lengths[2]) / lanes > wanted * VECTORS_PER_THREAD;
+  const plentiful = sizeOf(lengths) / lanes > wanted * VECTORS_PER_THREAD;
   const sharing = sharesLeader ? MAX_BLOCK : plentiful && !needsPeeling(arrangement, lanes) ? 2 : 1;
   const block = Math.min(sharing, ceilPowerOfTwo(lengths[1]));
   const { vectors, items } = extentOf(arrangement, lanes, block);
-  const deepest = block > 2 ? 2 : lanes === 1 ? 8 : lanes > 4 ? 2 : 4;
 
-  const neighbours = MIN_RUN_BYTES / Math.min(16, lanes * 4);
-  const filling = Math.min(ceilPowerOfTwo(wanted / items), ceilPowerOfTwo(vectors / deepest));
+  // The largest teams leave the fewest rows in flight, which then stay in the cache from one pass to the next.
+  const rereads = !readsOnce(reduction) && vectors >= 4 * target.maxWorkgroupSize;
+  const workgroup = rereads ? floorPowerOfTwo(target.maxWorkgroupSize) : usualWorkgroup(target);
+  const inFlight = rereads ? MAX_HELD / wordsOf(reduction) : USUAL_HELD;
+  const deepest = block > 2 ? 2 : Math.min(MAX_UNROLL, Math.max(2, inFlight / lanes));
+  const enough = ceilPowerOfTwo(vectors / deepest);
+  const filling =
+    rereads || (across && reduction.perElement) ? enough : Math.min(ceilPowerOfTwo(wanted / items), enough);
   const team = across
-    ? Math.min(filling, workgroup / Math.min(workgroup, ceilPowerOfTwo(items), plentiful ? 32 : neighbours))
-    : Math.min(
-        workgroup,
-        Math.max(
-          filling,
-          floorPowerOfTwo(vectors / VECTORS_PER_THREAD),
-          Math.min(MIN_TEAM, floorPowerOfTwo(vectors / 2)),
-        ),
-      );
+    ? Math.min(filling, workgroup / spanOf(arrangement, lanes, items, plentiful))
+    : Math.min(workgroup, Math.max(filling, teamFor(vectors)));
   const unroll = Math.min(deepest, ceilPowerOfTwo(vectors / team));
+
   const turns = vectors / (team * unroll);
   const threads = ceilDivide(items, workgroup / team) * workgroup;
   const splitting = maySplit && turns > MAX_UNSPLIT_TURNS && threads < wanted / 2;
@@ -140,17 +150,20 @@ function residentSchedules(arrangement: Arrangement, target: GpuTarget): Reducti
   const lanes = across ? Math.min(evenLanes, 4) : evenLanes;
   const { vectors, items } = extentOf(arrangement, lanes, 1);
   const perVector = lanes * wordsOf(reduction);
-  // Across, neighbours read different rows and members write along one, so a subgroup needs some of each.
-  const rows = across ? Math.min(ceilPowerOfTwo(items), Math.min(8, 16 / lanes)) : 1;
-  const ideal = Math.min(USUAL_HELD / perVector, (items * vectors) / residentThreads(target));
+  const span = across ? spanOf(arrangement, lanes, items, false) : 1;
+  const ideal = Math.max(1, Math.min(USUAL_HELD / perVector, (items * vectors) / residentThreads(target)));
   const coalesced = across ? 1 : Math.min(MIN_TEAM, floorPowerOfTwo(vectors));
-  const distance = ({ unroll, workgroup }: ReductionSchedule): number =>
-    Math.abs(Math.log2(unroll / Math.max(1, ideal))) + Math.abs(Math.log2(workgroup / 192)) / 4;
+  const usual = usualWorkgroup(target);
+  // A team within one subgroup needs no barrier, and the largest workgroups leave a unit nothing to overlap with.
+  const distance = ({ unroll, team, workgroup }: ReductionSchedule): number =>
+    Math.abs(Math.log2(unroll / ideal)) +
+    (ideal * perVector === USUAL_HELD && team * span > target.subgroupSize ? 1.1 : 0) +
+    (workgroup > 2 * usual ? 1.1 : 0);
   return range(Math.log2(ceilPowerOfTwo(vectors)) + 1)
     .map((power) => 2 ** power)
     .filter((team) => team >= coalesced && ceilDivide(vectors, team) * perVector <= MAX_HELD)
     .flatMap((team) => {
-      const sizes = new Set([128, 256].map((least) => Math.max(team * rows, Math.min(least, usualWorkgroup(target)))));
+      const sizes = new Set((across ? [64] : [usual / 2, usual]).map((least) => Math.max(team * span, least)));
       const unroll = ceilDivide(vectors, team);
       return [...sizes].map((workgroup) => ({ workgroup, team, lanes, unroll, block: 1, splits: 1, resident: true }));
     })

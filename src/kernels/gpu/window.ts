@@ -29,6 +29,8 @@ import { Domain, storeAt, unflatten } from './site.ts';
 
 /** Windows with more taps than this are walked by loops. */
 const MAX_UNROLLED_TAPS = 49;
+/** Results that a thread holds by default. */
+const MAX_RESULTS = 32;
 const BASE_REGISTERS = 32;
 
 type WindowSchedule = { workgroup: number; rows: number; channels: number };
@@ -191,7 +193,9 @@ export function* windowRecipes(step: ConvStep | PoolStep, target: GpuTarget): Ge
   const widest = alignmentOf(8, [outputs / groupsOf(step)]);
   const channels = Math.min(widest, perThread > 1 ? 8 : 2);
   const heights = [1, 2, 4, 8].filter((rows) => rows < 2 * height);
-  const rows = heights.findLast((count) => count <= 4 && count * channels <= 4 * perThread) ?? 1;
+  // Rows share more of their loads when windows overlap more.
+  const most = Math.min(step.window.stride[0] === 1 ? 8 : 2, MAX_RESULTS / channels, (4 * perThread) / channels);
+  const rows = heights.findLast((count) => count <= most) ?? 1;
   const options = { rows: heights, channels: [widest, Math.max(1, channels / 2)], workgroup: [128] };
   for (const schedule of around({ workgroup: usualWorkgroup(target), rows, channels }, options)) {
     const registers = BASE_REGISTERS + schedule.rows * (schedule.channels + 2);
