@@ -7,12 +7,14 @@ import type { Library } from './cases.ts';
 Object.assign(globalThis, globals);
 Object.defineProperty(globalThis, 'navigator', { value: { gpu: create(DAWN_FLAGS), userAgent: '' } });
 
-export const runtime = createRuntime({ devices: ['webgpu:0'] });
+/** The host's own device is open too, as it is by default, and copies arrays in. All work is pinned to the GPU. */
+export const runtime = createRuntime({ devices: ['cpu', 'webgpu:0'] });
 
 export const ridgepoint =
   (dtype: 'f32' | 'f16'): Library =>
   ({ op, shapes }, data) => ({
-    upload: () => data.map((values, at) => runtime.tensor(values, shapes[at], dtype)),
+    upload: () =>
+      data.map((values, at) => runtime.scope(() => runtime.tensor(values, shapes[at], dtype).to('webgpu:0'))),
     compute([x, other]) {
       if (op === 'matmul') return x.matmul(other);
       if (op === 'conv') return x.conv2d(other, { padding: 1 });

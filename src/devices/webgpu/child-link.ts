@@ -35,7 +35,7 @@ export async function openChildLink(dawnUrl: string, powerPreference: GPUPowerPr
   const files = await openUnlinkedFiles();
   const child = spawn(process.execPath, ['-'], {
     stdio: ['pipe', 'ignore', 'pipe', 'ipc', ...files.map(({ fd }) => fd)],
-    env: { ...process.env, NODE_OPTIONS: '', ELECTRON_RUN_AS_NODE: '1' },
+    env: { ...process.env, NODE_OPTIONS: '', ELECTRON_RUN_AS_NODE: '1', UV_THREADPOOL_SIZE: String(PIECES_IN_FLIGHT) },
     serialization: 'advanced',
     windowsHide: true,
   });

@@ -96,17 +96,33 @@ export async function openDriver(
       }
     },
 
-    copy(from: GPUBuffer, fromOffset: number, to: GPUBuffer, toOffset: number, length: number): Promise<void> {
+    submit(record: (encoder: GPUCommandEncoder) => void): Promise<void> {
       return own.checked(() => {
         const encoder = device.createCommandEncoder();
-        encoder.copyBufferToBuffer(from, fromOffset, to, toOffset, (length + 3) & ~3);
+        record(encoder);
         queue.submit([encoder.finish()]);
       });
     },
 
-    download(source: GPUBuffer, offset: number, length: number, drain: Mapped): Promise<void> {
+    /** Copies come in whole words. */
+    padded(length: number): number {
+      return (length + 3) & ~3;
+    },
+
+    /** `runs` go first, in the same submit. */
+    download(
+      source: GPUBuffer,
+      offset: number,
+      length: number,
+      drain: Mapped,
+      runs: readonly Run[] = [],
+    ): Promise<void> {
       return own.staged(usage.mapRead | usage.target, length, async (buffer) => {
-        await Promise.all([own.copy(source, offset, buffer, 0, length), buffer.mapAsync(usage.mapRead)]);
+        const valid = own.submit((encoder) => {
+          if (runs.length > 0) own.encode(encoder, runs);
+          encoder.copyBufferToBuffer(source, offset, buffer, 0, own.padded(length));
+        });
+        await Promise.all([valid, buffer.mapAsync(usage.mapRead)]);
         await drain(new Uint8Array(buffer.getMappedRange(), 0, length));
         buffer.unmap();
       });
@@ -131,14 +147,13 @@ export async function openDriver(
     },
 
     /** Untimed runs share a pass. A timed one has its own, between two timestamps. */
-    encode(runs: readonly Run[]): void {
+    encode(encoder: GPUCommandEncoder, runs: readonly Run[]): void {
       const wordBytes = runs.flatMap((run) => run.dispatches).reduce((sum, dispatch) => sum + own.span(dispatch), 0);
       if (wordBytes > uniforms.size) {
         uniforms.destroy();
         uniforms = device.createBuffer({ size: 2 * wordBytes, usage: usage.uniform | usage.target });
       }
       const words = new Int32Array(wordBytes / 4);
-      const encoder = device.createCommandEncoder();
       let [wordOffset, stamp] = [0, 0];
       let pass: GPUComputePassEncoder | undefined;
       for (const [position, { dispatches, timed }] of runs.entries()) {
@@ -160,13 +175,12 @@ export async function openDriver(
       }
       if (stamps && stamp > 0) encoder.resolveQuerySet(stamps.querySet, 0, stamp, stamps.resolved, 0);
       queue.writeBuffer(uniforms, 0, words);
-      queue.submit([encoder.finish()]);
     },
 
     /** With no timestamps, a run takes from when the work before it is seen to be done until it is. */
     async timeByClock(run: Run): Promise<number> {
       const started = queue.onSubmittedWorkDone().then(() => performance.now());
-      await Promise.all([own.checked(() => own.encode([run])), queue.onSubmittedWorkDone()]);
+      await Promise.all([own.submit((encoder) => own.encode(encoder, [run])), queue.onSubmittedWorkDone()]);
       return performance.now() - (await started);
     },
   };
@@ -211,15 +225,17 @@ export async function openDriver(
         return times.filter((_, position) => runs[position].timed);
       }
       const times: number[] = [];
-      const valid = own.checked(() => own.encode(runs));
-      const stamped =
-        stamps &&
-        timedCount > 0 &&
-        own.download(stamps.resolved, 0, 16 * timedCount, (bytes) => {
+      if (!stamps || timedCount === 0) return own.submit((encoder) => own.encode(encoder, runs)).then(() => times);
+      await own.download(
+        stamps.resolved,
+        0,
+        16 * timedCount,
+        (bytes) => {
           const ticks = new BigInt64Array(bytes.buffer, 0, 2 * timedCount);
           for (let at = 0; at < ticks.length; at += 2) times.push(Number(ticks[at + 1] - ticks[at]) / 1e6);
-        });
-      await Promise.all([valid, stamped]);
+        },
+        runs,
+      );
       return times;
     },
 
@@ -242,7 +258,8 @@ export async function openDriver(
         await buffer.mapAsync(usage.mapWrite);
         await fill(new Uint8Array(buffer.getMappedRange(), 0, length));
         buffer.unmap();
-        await own.copy(buffer, 0, buffers.get(id) as GPUBuffer, offset, length);
+        const target = buffers.get(id) as GPUBuffer;
+        await own.submit((encoder) => encoder.copyBufferToBuffer(buffer, 0, target, offset, own.padded(length)));
       });
     },
 

@@ -14,6 +14,8 @@ import { type Dispatch, type Link, PIECE_BYTES, PIECES_IN_FLIGHT, WISHES } from 
 export const BUFFER_ALIGNMENT = 16;
 /** Smaller buffers are used without waiting to hear that they fit. If one does not, the work on it fails. */
 const CONFIRMED_BYTES = 1 << 20;
+/** A smaller piece would take longer to ask for than to copy. */
+const SMALLEST_PIECE_BYTES = 1 << 20;
 /** Browsers round timestamps, so a short launch can seem to take no time. */
 const SHORTEST_MS = 0.001;
 
@@ -34,6 +36,8 @@ export interface Work {
 
 /** Moves pieces on several lanes at once. It settles only when every lane has stopped touching the caller's memory. */
 async function inPieces(host: HostBuffer, move: (offset: number, bytes: Uint8Array) => Awaitable<void>): Promise<void> {
+  const even = roundUp(ceilDivide(host.byteLength, PIECES_IN_FLIGHT), SMALLEST_PIECE_BYTES);
+  const pieceBytes = Math.min(PIECE_BYTES, even);
   let next = 0;
   const lane = async (): Promise<void> => {
     for (let turn = pace(); next < host.byteLength; turn = pace()) {
@@ -42,11 +46,11 @@ async function inPieces(host: HostBuffer, move: (offset: number, bytes: Uint8Arr
         continue;
       }
       const offset = next;
-      next = Math.min(host.byteLength, offset + PIECE_BYTES);
+      next = Math.min(host.byteLength, offset + pieceBytes);
       await move(offset, bytesOf(host, offset, next));
     }
   };
-  const length = Math.min(PIECES_IN_FLIGHT, ceilDivide(host.byteLength, PIECE_BYTES));
+  const length = Math.min(PIECES_IN_FLIGHT, ceilDivide(host.byteLength, pieceBytes));
   for (const outcome of await Promise.allSettled(Array.from({ length }, lane))) {
     if (outcome.status === 'rejected') throw outcome.reason;
   }
@@ -59,6 +63,7 @@ export class Queue {
   #verdicts: Promise<void> = Promise.resolve();
   /** The first failure since the last `finish`. */
   #failure: string | undefined;
+  #nextFinish: Promise<void> | undefined;
   #lost: string | undefined;
   #nextId = 0;
 
@@ -126,7 +131,15 @@ export class Queue {
     this.#checkWork(await verdict);
   }
 
-  async finish(): Promise<void> {
+  /** Evaluations that end in the same turn share one submit and one wait. */
+  finish(): Promise<void> {
+    this.#nextFinish ??= this.#finishAfterTurn();
+    return this.#nextFinish;
+  }
+
+  async #finishAfterTurn(): Promise<void> {
+    await nextTurn();
+    this.#nextFinish = undefined;
     this.#checkAlive();
     this.#flush();
     await this.#named('waiting failed', Promise.all([this.#link.finish(), this.#verdicts]));

@@ -44,12 +44,12 @@ function reduceHuge(angle: Value): [Value, Value] {
   const { builder } = angle;
   const { bits, count } = forType(angle, DIGITS);
   const upper = upperPart(angle);
-  const parts = [upper, angle.sub(upper)].map((part) => builder.variable(part));
+  // Scaled a round ahead: a shader compiler may multiply by the digit before a scale in the same round, and overflow.
+  const parts = [upper, angle.sub(upper)].map((part) => builder.variable(part.mul(2 ** -bits)));
   const [coarse, fine] = [builder.variable(angle.like(0)), builder.variable(angle.like(0))];
   builder.loop(0, count, 1, (position) => {
     const digit = digitAt(position, angle);
     for (const part of parts) {
-      part.set(part.mul(2 ** -bits));
       const turns = part.mul(digit);
       const fraction = turns.sub(turns.round());
       const steps = fraction.mul(1 / COARSE_TURN).round();
@@ -58,6 +58,7 @@ function reduceHuge(angle: Value): [Value, Value] {
     }
     const finished = parts[0].gt(forType(angle, NEGLIGIBLE)).anyLane().not();
     builder.branch(finished, () => builder.break());
+    for (const part of parts) part.set(part.mul(2 ** -bits));
   });
   const quarters = coarse.mul(4).round();
   const turns = quarters.fma(-0.25, coarse).add(fine);

@@ -65,11 +65,10 @@ export class HalfTile {
   readonly #start: Value;
   readonly #shared: Memory;
   readonly #pitch: number;
-  readonly #stageWords: number;
   readonly #shares: readonly { readonly major: Value; readonly minor: Value; readonly held: Variable }[];
 
   /** `start` is where the tile begins along the side. Its accesses must divide evenly among the threads. */
-  constructor(thread: Thread, spec: Bound<HalfTileSpec>, stages: number, batch: Value, start: Value) {
+  constructor(thread: Thread, spec: Bound<HalfTileSpec>, batch: Value, start: Value) {
     const { builder } = thread;
     this.alongDepth = spec.site.along === DEPTH;
     const { lines, length, pitch } = layoutOf(this.alongDepth, spec.extent, spec.depth);
@@ -77,8 +76,7 @@ export class HalfTile {
     this.#batch = batch;
     this.#start = start;
     this.#pitch = pitch;
-    this.#stageWords = lines * pitch;
-    this.#shared = builder.shared('i32', stages * this.#stageWords);
+    this.#shared = builder.shared('i32', lines * pitch);
     this.#shares = tileVectors(thread, lines, length, HALVES).map((vector) => ({
       ...vector,
       held: builder.variable(builder.constant('i32', 0, WORDS)),
@@ -94,18 +92,18 @@ export class HalfTile {
     }
   }
 
-  /** Writes what was last fetched to a stage. */
-  commit(stage: Value): void {
+  /** Writes what was last fetched to shared memory. */
+  commit(): void {
     for (const { major, minor, held } of this.#shares) {
-      const index = stage.mul(this.#stageWords).add(major.mul(this.#pitch).add(minor.div(2)));
-      stage.builder.store(this.#shared, index, held);
+      const index = major.mul(this.#pitch).add(minor.div(2));
+      held.builder.store(this.#shared, index, held);
     }
   }
 
   /** The place of the fragment that starts at this point of the tile. */
-  placeOf(stage: Value, side: Value, depth: number): FragmentPlace {
-    const within = this.alongDepth ? side.mul(this.#pitch).add(depth / 2) : side.div(2).add(depth * this.#pitch);
-    return { memory: this.#shared, index: stage.mul(this.#stageWords).add(within), pitch: this.#pitch };
+  placeOf(side: Value, depth: number): FragmentPlace {
+    const index = this.alongDepth ? side.mul(this.#pitch).add(depth / 2) : side.div(2).add(depth * this.#pitch);
+    return { memory: this.#shared, index, pitch: this.#pitch };
   }
 
   #loadWords(side: Value, depth: Value, end: Value | undefined): Value {

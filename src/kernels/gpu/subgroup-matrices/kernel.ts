@@ -2,6 +2,8 @@
  * The f16 product on subgroup matrices. A workgroup walks the depth through tiles in shared memory, fetching the next
  * while it multiplies this one, and each subgroup keeps a block of fragments of the result.
  *
+ * There is one tile of each operand. A second would save a barrier, but halves the workgroups that stay resident.
+ *
  * No thread knows which elements of a fragment it holds, so results pass through shared memory to reach the epilogue.
  */
 import type { Value } from '../../../ir/value.ts';
@@ -25,7 +27,6 @@ export interface MatrixProductSpec {
   /** One subgroup's block of the result, in fragments. */
   readonly rows: number;
   readonly columns: number;
-  readonly stages: number;
   readonly depth: ValueSlot;
   /** Whether the depth ends inside a tile. */
   readonly ragged: boolean;
@@ -66,29 +67,25 @@ function storeSums(
 
 export function matrixProductKernel(thread: Thread, spec: Bound<MatrixProductSpec>): void {
   const { builder, id } = thread;
-  const { a, b, shape, rows, columns, stages } = spec;
+  const { a, b, shape, rows, columns } = spec;
   const [batch, tileRow, tileColumn] = unflatten(thread.group, spec.tiles);
   const [top, left] = [tileRow.mul(a.extent), tileColumn.mul(b.extent)];
   const [down, across] = unflatten(id.div(thread.target.subgroupSize), [id.like(b.extent / (columns * shape.n))]);
   const [firstRow, firstColumn] = [down.mul(rows * shape.m), across.mul(columns * shape.n)];
-  const tiles = [new HalfTile(thread, a, stages, batch, top), new HalfTile(thread, b, stages, batch, left)];
+  const tiles = [new HalfTile(thread, a, batch, top), new HalfTile(thread, b, batch, left)];
   const fragments = new Fragments(builder, shape);
   const sums = range(rows * columns).map(() => fragments.zero());
 
   const fetch = (first: Value): void => {
     for (const tile of tiles) tile.fetch(first, spec.ragged ? spec.depth : undefined);
   };
-  const accumulate = (stage: Value, depth: number): void => {
+  const accumulate = (depth: number): void => {
     const [aTile, bTile] = tiles;
     const rights = range(columns).map((j) =>
-      fragments.load(
-        'right',
-        bTile.placeOf(stage, firstColumn.add(j * shape.n), depth),
-        bTile.alongDepth ? 'col' : 'row',
-      ),
+      fragments.load('right', bTile.placeOf(firstColumn.add(j * shape.n), depth), bTile.alongDepth ? 'col' : 'row'),
     );
     for (let i = 0; i < rows; i++) {
-      const place = aTile.placeOf(stage, firstRow.add(i * shape.m), depth);
+      const place = aTile.placeOf(firstRow.add(i * shape.m), depth);
       const row = fragments.load('left', place, aTile.alongDepth ? 'row' : 'col');
       for (const [j, right] of rights.entries()) fragments.accumulate(sums[i * columns + j], row, right);
     }
@@ -96,14 +93,12 @@ export function matrixProductKernel(thread: Thread, spec: Bound<MatrixProductSpe
 
   fetch(builder.index(0));
   builder.loop(0, spec.depth, a.depth, (first) => {
-    const stage = first.div(a.depth).rem(stages);
-    // With two stages, the last round's barrier has already seen everyone leave the stage that is written here.
-    if (stages === 1) builder.barrier();
-    for (const tile of tiles) tile.commit(stage);
+    builder.barrier();
+    for (const tile of tiles) tile.commit();
     builder.barrier();
     const next = first.add(a.depth);
     builder.branch(next.lt(spec.depth), () => fetch(next));
-    for (let depth = 0; depth < a.depth; depth += shape.k) accumulate(stage, depth);
+    for (let depth = 0; depth < a.depth; depth += shape.k) accumulate(depth);
   });
   storeSums(thread, spec, fragments, sums, [batch, top.add(firstRow), left.add(firstColumn)]);
 }

@@ -13,18 +13,18 @@ import type { FragmentShape } from './fragments.ts';
 import { HALVES, halfTileBytes, halfTileSpec } from './half-tile.ts';
 import { type MatrixProductSpec, matrixProductKernel, RESULT_LANES } from './kernel.ts';
 
-type Schedule = Record<'down' | 'across' | 'rows' | 'columns' | 'steps' | 'stages', number>;
+type Schedule = Record<'down' | 'across' | 'rows' | 'columns' | 'steps', number>;
 
 /** [subgroups down, subgroups across, a subgroup's rows and columns of fragments, fragments deep], fastest on large products first. */
 const TILES: readonly (readonly number[])[] = [
+  [2, 2, 4, 4, 2],
+  [2, 2, 4, 4, 4],
   [2, 4, 4, 2, 4],
   [2, 4, 4, 4, 2],
   [4, 2, 4, 4, 2],
-  [2, 2, 4, 4, 2],
-  [2, 4, 4, 2, 2],
+  [2, 2, 2, 2, 4],
   [2, 2, 4, 2, 2],
   [2, 2, 2, 4, 4],
-  [2, 2, 2, 2, 4],
   [2, 2, 1, 1, 4],
 ];
 /** With a shorter side than this, memory is the limit and most of a fragment would be padding. */
@@ -52,8 +52,7 @@ function fits(step: MatmulStep, schedule: Schedule, target: GpuTarget, shape: Fr
   const threads = subgroups * target.subgroupSize;
   const [extents, depth] = [extentsOf(schedule, shape), schedule.steps * shape.k];
   const [aBytes, bBytes] = operandsOf(step).map((operand, at) => halfTileBytes(operand, extents[at], depth));
-  const sharedBytes =
-    schedule.stages * (aBytes + bBytes) + subgroups * shape.m * shape.n * Float32Array.BYTES_PER_ELEMENT;
+  const sharedBytes = aBytes + bBytes + subgroups * shape.m * shape.n * Float32Array.BYTES_PER_ELEMENT;
   const even = extents.every((extent) => (extent * depth) % (HALVES * threads) === 0);
   return even && threads <= target.maxWorkgroupSize && sharedBytes <= target.sharedBytesPerWorkgroup;
 }
@@ -71,7 +70,6 @@ function programOf(step: MatmulStep, schedule: Schedule, target: GpuTarget, shap
     shape,
     rows: schedule.rows,
     columns: schedule.columns,
-    stages: schedule.stages,
     depth: size(k),
     ragged: k % depth !== 0,
     tiles: [size(ceilDivide(m, extents[0])), size(ceilDivide(n, extents[1]))],
@@ -86,10 +84,8 @@ export function subgroupMatrixRecipes(step: Step, target: GpuTarget, shape: Frag
   if (step.kind !== 'matmul' || step.inputs[step.a.input].dtype !== 'f16') return [];
   // An input may be bound twice, as words and as halves.
   if (Math.min(step.m, step.n, step.k) < MIN_SIDE || step.inputs.length + 3 > target.maxBuffersPerKernel) return [];
-  const schedules = TILES.flatMap(([down, across, rows, columns, steps]) => {
-    const options = [2, 1].map((stages) => ({ down, across, rows, columns, steps, stages }));
-    return options.find((schedule) => fits(step, schedule, target, shape)) ?? [];
-  });
+  const tiles = TILES.map(([down, across, rows, columns, steps]) => ({ down, across, rows, columns, steps }));
+  const schedules = tiles.filter((schedule) => fits(step, schedule, target, shape));
   // The fastest tile that still gives every compute unit some work goes first.
   const busyUnits = (schedule: Schedule): number => Math.min(groupsOf(step, schedule, shape), target.computeUnits);
   return schedules
