@@ -19,6 +19,8 @@ export interface GpuTarget extends Dialect {
   readonly registersPerUnit: number;
   readonly sharedBytesPerWorkgroup: number;
   readonly sharedBytesPerUnit: number;
+  /** Whether a second stage of tiles in shared memory usually costs more in occupancy than its barrier saves. */
+  readonly scarceSharedMemory?: boolean;
   /** Consecutive threads that `subgroupXor` can exchange among; 1 where it is missing. */
   readonly subgroupSize: number;
   /** The most workgroups along x, y and z. */

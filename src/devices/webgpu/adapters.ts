@@ -46,6 +46,7 @@ function targetOf(facts: AdapterFacts, { subgroupSize }: Findings): WebgpuTarget
     computeUnits: software ? 4 : (ASSUMED_UNITS[vendor] ?? ASSUMED_UNITS_OTHERWISE),
     maxWorkgroupSize: Math.min(limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX),
     sharedBytesPerWorkgroup: limits.maxComputeWorkgroupStorageSize,
+    scarceSharedMemory: true,
     subgroupSize,
     maxGroups: [groups, groups, groups],
     maxBuffersPerKernel: limits.maxStorageBuffersPerShaderStage,

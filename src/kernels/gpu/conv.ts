@@ -87,6 +87,7 @@ export function convRecipes(step: ConvStep, target: GpuTarget): Iterable<Recipe>
     m: outputs / groups,
     n: images * height * width,
     k,
+    epilogue: step.epilogue,
   };
   function* tiled(): Generator<Recipe> {
     for (const { schedule, occupancy } of productSchedules(product, target)) {

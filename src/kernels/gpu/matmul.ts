@@ -47,7 +47,7 @@ function* tiledRecipes(step: MatmulStep, target: GpuTarget): Generator<Recipe> {
     epilogue,
     axes: [range(rank), [rank], [rank + 1]],
   };
-  for (const { schedule, occupancy } of productSchedules({ dtype, batch: sizeOf(batch), m, n, k }, target)) {
+  for (const { schedule, occupancy } of productSchedules({ dtype, batch: sizeOf(batch), m, n, k, epilogue }, target)) {
     yield {
       family: 'matmul.tiled',
       schedule,

@@ -19,7 +19,7 @@ import {
 } from './grid.ts';
 import { type ProductSpec, productKernel } from './product-kernel.ts';
 import { sumPartials } from './reduction.ts';
-import { overAxes, pickAxes } from './rewrite.ts';
+import { inputsOf, overAxes, pickAxes } from './rewrite.ts';
 import { Domain } from './site.ts';
 import { teamSharedBytes } from './team.ts';
 import { loaderSpec, type Operand, tileBytes } from './tile-loader.ts';
@@ -30,6 +30,7 @@ export interface ProductSize {
   readonly m: number;
   readonly n: number;
   readonly k: number;
+  readonly epilogue: Formula;
 }
 
 export interface Product {
@@ -58,6 +59,7 @@ export type ProductSchedule = {
 const TILES: readonly (readonly number[])[] = [
   [128, 128, 8, 8, 1, 8, 16],
   [128, 128, 16, 8, 1, 8],
+  [128, 256, 8, 16, 1, 16],
   [128, 64, 8, 8, 1, 8, 16],
   [64, 128, 8, 8, 1, 8, 16],
   [64, 256, 8, 8, 1, 8],
@@ -98,10 +100,12 @@ const MODEL = {
   bytesPerCycle: 16,
   /** Threads that a unit needs to keep its multipliers busy. */
   saturatingThreads: 256,
+  /** How much slower the pipeline depth is that does not suit the target. */
+  otherStages: 1.2,
 };
 const BASE_REGISTERS = 32;
 const MAX_REGISTERS = 255;
-const MAX_SPLITS = 512;
+const SPLITS = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512];
 /** Schedules that the model puts this many times behind its best are not worth compiling. */
 const MAX_SLOWDOWN = 1.6;
 const MAX_SCHEDULES = 40;
@@ -135,11 +139,11 @@ function cyclesOf(
   resident: number,
   units: number,
 ): number {
-  const { tileRows, tileColumns, tileDepth, rows, columns, slices, stages, splits } = schedule;
+  const { tileRows, tileColumns, tileDepth, rows, columns, slices, splits } = schedule;
   const threads = threadsOf(schedule);
   const steps = tileDepth / slices;
   const moved = (tileRows + tileColumns) * tileDepth;
-  const instructions = threads * (steps * (rows * columns + (rows + columns) / 4) + MODEL.perTile * (3 - stages));
+  const instructions = threads * (steps * (rows * columns + (rows + columns) / 4) + MODEL.perTile);
   const issue = (instructions + moved * MODEL.perElementMoved) / MODEL.lanesPerCycle;
   const shared = (threads * steps * (rows + columns) + 2 * moved) / MODEL.sharedPerCycle;
   const tiles = depthOf(k, schedule) / tileDepth;
@@ -155,33 +159,37 @@ function cyclesOf(
   return Math.floor(perUnit / resident) * wave(resident) + wave(perUnit % resident) + finishing;
 }
 
+function* unsplitSchedules(): Generator<ProductSchedule> {
+  for (const [tileRows, tileColumns, rows, columns, slices, ...depths] of TILES) {
+    for (const tileDepth of depths) {
+      for (const stages of [2, 1]) yield { tileRows, tileColumns, tileDepth, rows, columns, slices, stages, splits: 1 };
+    }
+  }
+}
+
 export function productSchedules(
   product: ProductSize,
   target: GpuTarget,
 ): { schedule: ProductSchedule; occupancy: number }[] {
-  const { dtype, batch, m, n, k } = product;
+  const { dtype, batch, m, n, k, epilogue } = product;
+  // The launch that finishes a split binds the partial products as well as the output.
+  const maySplit = inputsOf(epilogue) + 2 <= target.maxBuffersPerKernel;
   const ranked: { schedule: ProductSchedule; occupancy: number; cycles: number }[] = [];
-  for (const [tileRows, tileColumns, rows, columns, slices, ...depths] of TILES) {
-    const groups = batch * ceilDivide(m, tileRows) * ceilDivide(n, tileColumns);
-    for (const tileDepth of depths) {
-      const doubled = { tileRows, tileColumns, tileDepth, rows, columns, slices, stages: 2, splits: 1 };
-      const fits = footprintOf(doubled, dtype, target).sharedBytes <= target.sharedBytesPerWorkgroup;
-      const whole = fits ? doubled : { ...doubled, stages: 1 };
-      const footprint = footprintOf(whole, dtype, target);
-      const resident = residentGroups(target, footprint);
-      if (resident === 0 || footprint.registers > MAX_REGISTERS) continue;
-      const most = Math.min(MAX_SPLITS, ceilPowerOfTwo((target.computeUnits * resident) / groups), k / tileDepth / 2);
-      for (
-        let splits = 1;
-        splits === 1 || splits <= most;
-        splits += splits < 4 ? 1 : 2 ** Math.floor(Math.log2(splits) - 1)
-      ) {
-        const schedule = { ...whole, splits };
-        // The last split must have some depth left.
-        if (depthOf(k, schedule) * (splits - 1) >= k) continue;
-        const cycles = cyclesOf(product, schedule, resident, target.computeUnits);
-        ranked.push({ schedule, occupancy: occupancyOf(target, footprint), cycles });
-      }
+  for (const whole of unsplitSchedules()) {
+    const footprint = footprintOf(whole, dtype, target);
+    const resident = residentGroups(target, footprint);
+    if (resident === 0 || footprint.registers > MAX_REGISTERS) continue;
+    const groups = batch * ceilDivide(m, whole.tileRows) * ceilDivide(n, whole.tileColumns);
+    const most = maySplit
+      ? Math.min(ceilPowerOfTwo((target.computeUnits * resident) / groups), k / whole.tileDepth / 2)
+      : 1;
+    const handicap = whole.stages === (target.scarceSharedMemory ? 1 : 2) ? 1 : MODEL.otherStages;
+    for (const splits of SPLITS.filter((count) => count === 1 || count <= most)) {
+      const schedule = { ...whole, splits };
+      // The last split must have some depth left.
+      if (depthOf(k, schedule) * (splits - 1) >= k) continue;
+      const cycles = handicap * cyclesOf(product, schedule, resident, target.computeUnits);
+      ranked.push({ schedule, occupancy: occupancyOf(target, footprint), cycles });
     }
   }
   ranked.sort((x, y) => x.cycles - y.cycles);

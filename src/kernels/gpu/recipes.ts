@@ -8,7 +8,7 @@ import { mapRecipes } from './map.ts';
 import { matmulRecipes } from './matmul.ts';
 import { poolRecipes } from './pool.ts';
 import { reductionRecipes } from './reduction.ts';
-import { loadsOf } from './rewrite.ts';
+import { inputsOf } from './rewrite.ts';
 import { takeRecipes } from './take.ts';
 import { topKRecipes } from './top-k.ts';
 
@@ -34,7 +34,6 @@ export function indexedFor<Target extends GpuTarget>(step: Step, target: Target)
 
 function isSupported(step: Step, target: GpuTarget): boolean {
   const formulas = formulasOf(step);
-  const inputsOf = (formula: Formula): number => new Set(loadsOf(formula).map(({ input }) => input)).size;
   const bound = step.kind === 'map' ? formulas.map(inputsOf) : [step.inputs.length];
   if (bound.some((inputs) => inputs + 1 > target.maxBuffersPerKernel)) return false;
   return target.f64 || [...step.inputs, ...formulas.flat()].every(({ dtype }) => dtype !== 'f64');

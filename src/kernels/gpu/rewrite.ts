@@ -47,6 +47,10 @@ export function loadsOf(formula: Formula): LoadTerm[] {
   return formula.filter((term) => term.kind === 'load');
 }
 
+export function inputsOf(formula: Formula): number {
+  return new Set(loadsOf(formula).map(({ input }) => input)).size;
+}
+
 /** The distinct bytes that a load reads over a domain. */
 export function bytesRead({ strides, dtype }: LoadTerm, shape: Shape): number {
   return shape.reduce((bytes, length, axis) => (strides[axis] === 0 ? bytes : bytes * length), BYTES[dtype]);
