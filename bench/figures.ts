@@ -26,6 +26,9 @@ export function sizeOf(shape: readonly number[]): number {
 
 /** Gives whole numbers between two bounds, uniform in their logarithm. */
 export function drawSizes(seed: number): (low: number, high: number) => number {
-  const draws = [...noise(10_000, seed)];
-  return (low, high) => Math.round(low * (high / low) ** (((draws.pop() as number) + 1) / 2));
+  let state = seed;
+  return (low, high) => {
+    state = (Math.imul(state, 1_664_525) + 1_013_904_223) >>> 0;
+    return Math.round(low * (high / low) ** (state / 2 ** 32));
+  };
 }

@@ -31,9 +31,9 @@ describe.each([DeviceError, DeviceLostError, OutOfMemoryError].map((Fault) => [F
   'a %s at each device call in turn',
   (_, Fault) => {
     it('costs only time while another device can serve', async () => {
-      for (let failAt = 2, isReached = true; isReached; failAt++) {
+      for (let failAt = 1, isReached = true; isReached; failAt++) {
         const { state, backends } = failing(Fault, failAt, failAt % 2 === 0);
-        const runtime = start({ threads: 1 }, backends);
+        const runtime = start({ devices: ['cpu'], threads: 1 }, backends);
         expect(await job(runtime, 'wasm'), `call ${failAt}`).toBe(true);
         isReached = state.calls >= failAt;
       }
