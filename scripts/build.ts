@@ -4,6 +4,7 @@ import { createHash } from 'node:crypto';
 import { readdirSync, readFileSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { build } from 'esbuild';
+import { buildForNode } from './build-node.ts';
 
 /** Cached timings are kept only while the code that generates kernels is unchanged. */
 function generatorHash(): string {
@@ -23,14 +24,7 @@ const common = {
   format: 'esm',
   define: { GENERATOR_HASH: JSON.stringify(generatorHash()) },
 } as const;
-await build({
-  ...common,
-  entryPoints: { node: 'src/node.ts', cli: 'src/cli/main.ts' },
-  outdir: 'dist',
-  platform: 'node',
-  target: 'node20',
-  packages: 'external',
-});
+await buildForNode(common);
 // With its dependencies inside, so that a page can also import it with no bundler.
 await build({
   ...common,

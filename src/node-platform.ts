@@ -1,6 +1,7 @@
 import { existsSync } from 'node:fs';
 import envPaths from 'env-paths';
 import { allocateHost, allocateResult } from './devices/cpu/host-memory.ts';
+import { openCpu } from './devices/cpu/open.ts';
 import type { DeviceKind, OpenOptions } from './devices/device.ts';
 import type { Platform } from './devices/platform.ts';
 import type { Options } from './runtime/options.ts';
@@ -24,14 +25,14 @@ function mayHave(kind: DeviceKind, { remote }: OpenOptions): boolean {
   }
 }
 
-/** Each back end is loaded only when it is opened. */
+/** Nearly every run starts on `cpu`. The other back ends are loaded only when they are opened. */
 export const nodePlatform: Platform = {
   allocateHost,
   allocateResult,
   openCache: (cacheDir) => (cacheDir === undefined ? undefined : folderStore(cacheDir)),
   mayHave,
   backends: {
-    cpu: async (options) => (await import('./devices/cpu/open.ts')).openCpu(options),
+    cpu: openCpu,
     wasm: async (options) => (await import('./devices/wasm/open.ts')).openWasm(options),
     cuda: async () => (await import('./devices/cuda/open.ts')).openCuda(),
     opencl: async () => (await import('./devices/opencl/open.ts')).openOpencl(),

@@ -3,7 +3,6 @@
  * and do not keep the process alive. A job that outlasts the caller's time is led to its end from one of libuv's
  * threads, which does keep the process alive, and reports back through the event loop.
  */
-import { isMainThread } from 'node:worker_threads';
 import { DeviceError, messageOf } from '../../core/errors.ts';
 import type { HostBuffer } from '../../core/host-buffer.ts';
 import type { Awaitable } from '../../core/pacing.ts';
@@ -127,7 +126,7 @@ export class ThreadPool implements Executor<HostBuffer> {
     this.#control ||= mapPages(this.#system, this.#controlBytes);
     this.#write(this.#control, ...this.#system.entries);
     const { threadExit } = this.#system;
-    if (threadExit && !isMainThread) {
+    if (threadExit) {
       const { entry } = this.#place(emitDismissal(HOST_CONVENTION, this.#threads, threadExit));
       this.#exitKey ??= threadExit.register(entry, this.#control);
       this.#write(this.#control + SLOT_BYTES + SLOT.handle, this.#exitKey ?? 0);
