@@ -6,24 +6,33 @@ export const SLICE_MS = 3;
 
 let sliceStart = 0;
 
+const waiting: (() => void)[] = [];
+
+function scheduleTurn(): void {
+  if (typeof setImmediate === 'function') {
+    setImmediate(takeTurn);
+    return;
+  }
+  // Browsers clamp nested timeouts to 4 ms; a message has no such delay.
+  const { port1, port2 } = new MessageChannel();
+  port1.onmessage = (): void => {
+    port1.close();
+    takeTurn();
+  };
+  port2.postMessage(0);
+}
+
+/** One waiter to a turn of the event loop: resuming them all at once would add their slices together. */
+function takeTurn(): void {
+  sliceStart = performance.now();
+  waiting.shift()?.();
+  if (waiting.length > 0) scheduleTurn();
+}
+
 /** Resolves in a later macrotask, after timers, I/O and finalizers have had their turn. */
 export function nextTurn(): Promise<void> {
   return new Promise((resolve) => {
-    const resume = (): void => {
-      sliceStart = performance.now();
-      resolve();
-    };
-    if (typeof setImmediate === 'function') {
-      setImmediate(resume);
-      return;
-    }
-    // Browsers clamp nested timeouts to 4 ms; a message has no such delay.
-    const { port1, port2 } = new MessageChannel();
-    port1.onmessage = (): void => {
-      port1.close();
-      resume();
-    };
-    port2.postMessage(0);
+    if (waiting.push(resolve) === 1) scheduleTurn();
   });
 }
 
@@ -73,11 +82,11 @@ export function inSequence(count: number, work: (index: number) => unknown, firs
 
 /** Drives a generator to its end, giving the event loop turns at its yields. */
 export function paced<T>(work: Generator<void, T>): Awaitable<T> {
-  const deadline = performance.now() + SLICE_MS;
+  
   for (;;) {
     const { done, value } = work.next();
     if (done) return value;
-    if (performance.now() > deadline) return nextTurn().then(() => paced(work));
+    if (isSliceSpent(performance.now())) return nextTurn().then(() => paced(work));
   }
 }
 

@@ -218,9 +218,11 @@ class Lowering {
         precision: this.#precision,
       };
     }
-    const [a, b] = operands.map(({ content }): View => {
+    const [a, b] = operands.map(({ content, frame }): View => {
       const { node, layout } = content as Content & { kind: 'load' };
-      return { input: this.#operand(node), ...layout };
+      // A packed copy of one part of a tensor would be no use to the next slice of it.
+      const isWhole = sizeOf(frame.domain.filter((_, axis) => layout.strides[axis] !== 0)) >= sizeOf(this.#sketches[node].shape);
+      return { input: isWhole ? this.#operand(node) : this.#input(node), ...layout };
     });
     return this.#matmul(shape, operands[0].frame.domain[shape.length - 1], a, b, epilogue());
   }

@@ -10,6 +10,9 @@ export interface Copy {
   readonly form: string | undefined;
 }
 
+/** Per tensor and device. Shapes that call for more take turns, which costs one packing each time. */
+const MAX_FORMS = 3;
+
 /** The pooled blocks of one storage. It does not refer back to the storage, so it can be its finalizer's argument. */
 export class Residence {
   readonly byteLength: number;
@@ -41,6 +44,14 @@ export class Residence {
     const isDropped = ({ block, form }: Copy): boolean => block.space === space && (!formsOnly || form !== undefined);
     for (const { block } of this.copies.filter(isDropped)) space.release(block);
     this.copies = this.copies.filter((copy) => !isDropped(copy));
+  }
+
+  /** Drops the oldest forms past the limit, unless work other than the caller's may be using them. */
+  makeRoomForForm(space: Space, needed: readonly { readonly key: string }[]): void {
+    const forms = this.copies.filter(({ block, form }) => block.space === space && form !== undefined && !needed.some(({ key }) => key === form));
+    const stale = this.locks > 1 ? [] : forms.slice(0, Math.max(0, forms.length + 1 - MAX_FORMS));
+    for (const { block } of stale) space.release(block);
+    this.copies = this.copies.filter((copy) => !stale.includes(copy));
   }
 
   free(isGarbage = false): void {

@@ -229,10 +229,7 @@ export class Engine {
     request.isRunning = false;
     if (!this.fleet.isStarted || this.#closing) return this.start();
     if (request.needsRoom && this.activity.inFlight > 0) return this.activity.idle();
-    if (this.#owesATurn()) {
-      this.#unclockedMs = 0;
-      return nextTurn();
-    }
+    if (this.#owesATurn()) return nextTurn();
     const roots =
       request.roots.length === 1 && request.roots[0].byteLength > 0
         ? request.roots
@@ -265,6 +262,8 @@ export class Engine {
 
   #agendaOf(structure: Structure<Agenda>): Agenda | Promise<unknown> {
     const { sketches } = structure;
+    // Planning and compiling take time that no prediction counts.
+    this.#unclockedMs = Infinity;
     return (
       structure.plan ??
       andThen(paced(makePlan(sketches, this.#options.precision ?? 'full')), (plan) => {

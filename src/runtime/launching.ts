@@ -52,12 +52,12 @@ function makeForm(
   memory: Memory,
   station: Station,
   storage: Storage,
-  { key, bytes, maker }: Form<Routine>,
-): Awaitable<unknown> {
+  { key, bytes, maker }: Form<Routine>, needed: readonly Form<Routine>[]): Awaitable<unknown> {
   const { space, device } = station;
   if (storage.residence?.find(space, key)) return undefined;
   return memory.change(storage, () => {
     if (storage.residence?.find(space, key)) return undefined;
+    storage.residence?.makeRoomForForm(space, needed);
     return andThen(memory.allocate(space, bytes), (block) => {
       const source = storage.bufferOn(space) as DeviceBuffer;
       const pack = (): Awaitable<void> =>
@@ -120,7 +120,7 @@ export function launch(
   const prepare = (index: number): Awaitable<unknown> => {
     if (index < inputs.length) return bring(memory, station, inputs[index]);
     const form = forms[index - inputs.length];
-    return makeForm(memory, station, inputs[form.input], form);
+    return makeForm(memory, station, inputs[form.input], form, forms);
   };
   // Tiny tensors that are only on the host cannot be evicted from it, so they need no lock.
   const evictable = space.device || forms.length > 0 ? inputs : inputs.filter(({ residence }) => residence);
