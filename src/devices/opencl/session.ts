@@ -8,7 +8,7 @@ import type { Awaitable } from '../../core/pacing.ts';
 import { emitOpencl, entryName } from '../../emit/opencl/emit.ts';
 import type { Kernel } from '../../ir/kernel.ts';
 import { resultCell, textOf } from '../library.ts';
-import { type CompiledLaunch, ProgramCache, resolveArgument } from '../programs.ts';
+import { type CompiledLaunch, inSlices, ProgramCache, resolveArgument } from '../programs.ts';
 import type { Description } from './describe.ts';
 import { handleCell, type Loader } from './loader.ts';
 
@@ -184,7 +184,7 @@ export class Session {
   async #build(kernel: Kernel): Promise<OpenclKernel> {
     const loader = this.#loader;
     const { handle: device, target, buildOptions } = this.#description;
-    const source = new TextEncoder().encode(`${emitOpencl(kernel, target)}\0`);
+    const source = new TextEncoder().encode(`${await inSlices(emitOpencl(kernel, target))}\0`);
     const lengths = handleCell(source.length - 1);
     const program = loader.create(
       'clCreateProgramWithSource',

@@ -1,5 +1,4 @@
 /** Turns a kernel into OpenCL C 1.2. Its parameters are the buffers, then the arguments. */
-import { runToEnd } from '../../core/pacing.ts';
 import type { Dialect } from '../../ir/builder.ts';
 import type { Access, Builtin, ElementType, Kernel, Memory, ScalarType } from '../../ir/kernel.ts';
 import { type Language, type Scalar, type ScalarOpcode, SourceWriter, withOperator } from '../source/writer.ts';
@@ -154,7 +153,7 @@ function placeOf(writer: SourceWriter, { memory, index, offset }: Access, lanes:
   return lanes === 1 ? element : `*(${qualifiersOf(memory)} ${ELEMENT_NAMES[memory.element]}${lanes} *)&${element}`;
 }
 
-export function emitOpencl(kernel: Kernel, dialect: Dialect): string {
+export function* emitOpencl(kernel: Kernel, dialect: Dialect): Generator<void, string> {
   const language = languageFor(kernel, dialect);
   const writer = new SourceWriter(language);
   for (const memory of kernel.shared) {
@@ -162,7 +161,7 @@ export function emitOpencl(kernel: Kernel, dialect: Dialect): string {
       `__local ${ELEMENT_NAMES[memory.element]} ${nameOf(memory)}[${memory.length}] __attribute__((aligned(16)));`,
     );
   }
-  runToEnd(writer.block(kernel.body));
+  yield* writer.block(kernel.body);
   const parameters = [
     ...kernel.buffers.map(
       (memory) => `${qualifiersOf(memory)} ${ELEMENT_NAMES[memory.element]} *restrict ${nameOf(memory)}`,

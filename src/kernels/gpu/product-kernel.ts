@@ -7,14 +7,18 @@
  * last step, so the first fragments of the next tile are read during it.
  */
 import { ELEMENT_BYTES } from '../../ir/kernel.ts';
-import type { Value, Variable } from '../../ir/value.ts';
+import type { Value } from '../../ir/value.ts';
+import { ELEMENTWISE } from '../../ops/elementwise.ts';
 import { REGISTER_TYPE } from '../../ops/storage.ts';
 import type { Bound, ValueSlot } from '../launch.ts';
 import { type EpilogueSpec, resultAt } from './epilogue.ts';
 import { range, type Thread, VECTOR_BYTES } from './grid.ts';
-import { lanesOf, storeAt, unflatten } from './site.ts';
+import { lanesOf, sliceLanes, storeAt, unflatten } from './site.ts';
 import { Team } from './team.ts';
 import { type LoaderSpec, TileLoader } from './tile-loader.ts';
+
+/** A costlier epilogue is generated for one row and not for each, or it would take longer to compile than the product. */
+const MAX_UNROLLED_COST = 16;
 
 export interface ProductSpec {
   readonly a: LoaderSpec;
@@ -66,8 +70,9 @@ class Fragment {
   }
 
   /** Where its element `at` lies in the tile. */
-  position(at: number): Value {
-    return this.#first.add(this.#offsets[Math.floor(at / this.#lanes)] + (at % this.#lanes));
+  position(at: Value): Value {
+    const spacing = this.#offsets[1] ?? 0;
+    return this.#first.add(at.div(this.#lanes).mul(spacing).add(at.rem(this.#lanes)));
   }
 
   read(step: number): Value[] {
@@ -83,12 +88,27 @@ export function multiplyAdd(a: Value, b: Value, sum: Value): Value {
   return a.type === 'i32' ? a.mul(b).add(sum) : a.fma(b, sum);
 }
 
-/** Rows run back and forth, so that each multiply-add shares an operand with the one before. */
-function accumulate(sums: readonly Variable[][], a: readonly Value[], b: readonly Value[]): void {
-  sums.forEach((row, i) => {
-    for (const j of i % 2 === 0 ? range(row.length) : range(row.length).reverse()) {
-      row[j].set(multiplyAdd(a[i], b[j], row[j]));
-    }
+/** Odd rows are held backwards, so that each multiply-add shares an operand with the one before. */
+function asRow(row: number, elements: readonly Value[]): readonly Value[] {
+  return row % 2 === 0 ? elements : elements.toReversed();
+}
+
+function accumulate(sums: readonly Value[], [a, b]: readonly (readonly Value[])[]): Value[] {
+  const factors = [0, 1].map((row) => b[0].builder.pack(asRow(row, b)));
+  return sums.map((sum, row) => multiplyAdd(a[row], factors[row % 2], sum));
+}
+
+/** Visits a thread's rows in a loop, which moves the next one up each turn, or else one after another. */
+function forEachRow(rows: readonly Value[], inLoop: boolean, visit: (row: Value, sums: Value) => void): void {
+  const { builder } = rows[0];
+  if (!inLoop) {
+    for (const [row, sums] of rows.entries()) visit(builder.index(row), sums);
+    return;
+  }
+  const waiting = rows.map((sums) => builder.variable(sums));
+  builder.loop(0, rows.length, 1, (row) => {
+    visit(row, waiting[0]);
+    for (let at = 1; at < rows.length; at++) waiting[at - 1].set(waiting[at]);
   });
 }
 
@@ -122,8 +142,8 @@ export function productKernel(thread: Thread, spec: Bound<ProductSpec>): void {
   const read = (step: number): Value[][] => fragments.map((fragment) => fragment.read(step));
 
   fetch(start);
-  const nothing = builder.constant(REGISTER_TYPE[a.dtype], 0);
-  const sums = range(rows).map(() => range(columns).map(() => builder.variable(nothing)));
+  const nothing = builder.constant(REGISTER_TYPE[a.dtype], 0, columns);
+  const sums = range(rows).map(() => builder.variable(nothing));
   commitAndFetch(start.add(a.depth));
   const carried = read(0).map((fragment) => fragment.map((element) => builder.variable(element)));
   const direction = builder.variable(builder.index(1));
@@ -137,38 +157,32 @@ export function productKernel(thread: Thread, spec: Bound<ProductSpec>): void {
   };
   builder.loop(start, end, a.depth, (first) => {
     let current: Value[][] = carried;
+    let running: readonly Value[] = sums;
     for (let step = 1; step <= steps; step++) {
       if (step === steps) {
         freeStage();
         commitAndFetch(first.add(2 * a.depth));
       }
       const following = read(step % steps);
-      accumulate(sums, current[0], current[1]);
+      running = accumulate(running, current);
       current = following;
     }
-    const elements = current.flat();
-    for (const [at, variable] of carried.flat().entries()) variable.set(elements[at]);
+    const next = [...running, ...current.flat()];
+    for (const [at, variable] of [...sums, ...carried.flat()].entries()) variable.set(next[at]);
   });
 
-  const totals = team.combine(
-    'sum',
-    sums.flat().map((sum) => [sum]),
-  );
+  const inOrder = sums.map((sum, at) => [builder.pack(asRow(at, lanesOf(sum)))]);
   const leads = team.member.eq(0);
-  for (let i = 0; i < rows; i++) {
-    const y = top.add(fragments[0].position(i));
+  const cost = epilogue.terms.reduce((sum, term) => sum + (term.kind === 'apply' ? ELEMENTWISE[term.op].cost : 0), 0);
+  forEachRow(team.combine('sum', inOrder).flat(), cost > MAX_UNROLLED_COST, (at, totals) => {
+    const y = top.add(fragments[0].position(at));
     const results = range(columns / outputLanes).map((vector) => {
-      const first = i * columns + vector * outputLanes;
-      const x = left.add(fragments[1].position(vector * outputLanes));
+      const x = left.add(fragments[1].position(builder.index(vector * outputLanes)));
       const point = [layer, y.min(a.length.sub(1)), x.min(b.length.sub(outputLanes))];
-      const anchor = builder.pack(totals.slice(first, first + outputLanes).flat());
+      const value = resultAt(epilogue, point, outputLanes, sliceLanes(totals, vector * outputLanes, outputLanes));
       const inside = y.lt(a.length).and(x.lt(b.length));
-      return {
-        point,
-        live: slices > 1 ? inside.and(leads) : inside,
-        value: resultAt(epilogue, point, outputLanes, anchor),
-      };
+      return { point, value, live: slices > 1 ? inside.and(leads) : inside };
     });
     for (const { point, live, value } of results) builder.branch(live, () => storeAt(epilogue.output, point, value));
-  }
+  });
 }

@@ -61,6 +61,7 @@ export class Team {
 
   /** Gives every member the team's result for each of its own. Every thread of the workgroup must call it. */
   combine(op: ReduceOp, partials: readonly Partial[]): Partial[] {
+    if (this.size === 1) return [...partials];
     const { builder, target } = this.#thread;
     const end = this.#spacing * this.size;
     let results = partials.flatMap(scalarsOf);

@@ -6,7 +6,7 @@ import { REGISTER_TYPE } from '../../ops/storage.ts';
 import { buffer, inputBuffer, size } from '../launch.ts';
 import type { Launch, Program, Recipe } from '../program.ts';
 import type { GpuTarget } from '../target.ts';
-import { ceilPowerOfTwo, type Grid, gpuLaunch, occupancyOf, usualWorkgroup } from './grid.ts';
+import { ceilPowerOfTwo, type Grid, gpuLaunch, occupancyOf, residentThreads, usualWorkgroup } from './grid.ts';
 import { mergeKernel, type SelectionSpec, sortKernel, tournamentKernel } from './top-k-kernels.ts';
 
 /** A tournament has k rounds, so past this k a sort is sooner. */
@@ -73,7 +73,9 @@ function selectionProgram(step: TopKStep, held: number, target: GpuTarget): Prog
 export function* topKRecipes(step: TopKStep, target: GpuTarget): Generator<Recipe> {
   const entryBytes = BYTES[REGISTER_TYPE[step.inputs[0].dtype]] + BYTES.i32;
   const workgroupSize = usualWorkgroup(target);
-  for (const held of step.k <= MAX_TOURNAMENT_K ? [16, 8, 32, 0] : [0]) {
+  const plentiful = step.rows * step.length > 8 * residentThreads(target);
+  const choices = plentiful ? [32, 16, 8, 0] : [16, 8, 32, 0];
+  for (const held of step.k <= MAX_TOURNAMENT_K ? choices : [0]) {
     const sharedBytes =
       entryBytes * (held === 0 ? SORTED_ENTRIES : target.subgroupSize < TOURNAMENT_TEAM ? workgroupSize : 0);
     const occupancy = occupancyOf(target, {

@@ -34,6 +34,7 @@ const CASES = {
   'normalises odd rows': [[sample([3, 1027], 'bf16')], (x) => x.softmax()],
   'normalises columns': [[sample([2, 45, 12])], (x) => x.softmax(1)],
   'multiplies ragged tiles': [operands([37, 41], [41, 35]), product],
+  'applies a costly epilogue': [operands([70, 9], [9, 40]), (a, b, bias) => product(a, b, bias).tanh()],
   'multiplies transposed halves': [operands([2, 20, 48], [2, 48, 24], 'f16', ['swapped', 'swapped']), product],
   'multiplies strided integers': [operands([17, 19], [19, 12], 'i32', ['strided', 'reversed']), product],
   'splits a deep product': [operands([12, 1030], [1030, 12], 'f64'), product],
@@ -59,7 +60,9 @@ describe.each([
 ])('%s', (name, target) => {
   const device = new Subject(simulatedGpu(name, target), name);
 
-  it.each(Object.keys(CASES))('%s', (title) => device.checkCandidates(...CASES[title]));
+  it.each(Object.keys(CASES))('%s', (title) =>
+    target === ROOMY ? device.checkCandidates(...CASES[title]) : device.check(...CASES[title]),
+  );
 
   it('reorders a reused filter once', () => device.checkCandidates(...CASES['convolves tap by tap'], { reuse: true }));
 
@@ -80,9 +83,9 @@ describe.each([
       return [...gpuRecipes({ ...step, inputs: marked }, target)].filter(({ family }) => family === 'matmul.sparse');
     };
     const sparse = new Subject({ ...simulatedGpu(name, target), candidates }, name);
-    await sparse.checkCandidates(inputs, (a, b) => a.matmul(b));
+    await sparse.check(inputs, (a, b) => a.matmul(b));
     if (dtype !== 'i32') inputs[1 - sparseAt].values[3] = Infinity;
-    await sparse.checkCandidates(inputs, (a, b) => a.matmul(b));
+    await sparse.check(inputs, (a, b) => a.matmul(b));
   });
 });
 

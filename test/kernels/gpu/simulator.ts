@@ -5,6 +5,7 @@
  */
 import { BYTES } from '../../../src/core/dtype.ts';
 import { bytesOf } from '../../../src/core/host-buffer.ts';
+import { runToEnd } from '../../../src/core/pacing.ts';
 import type { Device } from '../../../src/devices/device.ts';
 import { ProgramCache, resolveArgument } from '../../../src/devices/programs.ts';
 import { type Language, SourceWriter, withOperator } from '../../../src/emit/source/writer.ts';
@@ -143,7 +144,7 @@ function compile(kernel: Kernel, target: GpuTarget) {
   demand(kernel.workgroupSize <= target.maxWorkgroupSize, `${kernel.name} takes ${kernel.workgroupSize} threads`);
   demand(kernel.buffers.length <= target.maxBuffersPerKernel, `${kernel.name} binds ${kernel.buffers.length} buffers`);
   const writer = new SourceWriter(JAVASCRIPT);
-  writer.block(kernel.body);
+  runToEnd(writer.block(kernel.body));
   const source = `return function* (global, shared, values, thread, groupX, groupY, groupZ) {\n${writer.text()}\n}`;
   return { kernel, start: new Function(...Object.keys(helpers), source)(...Object.values(helpers)) };
 }
