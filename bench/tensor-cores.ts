@@ -23,7 +23,10 @@ interface Case {
 }
 
 const ROUNDS = 9;
-const WARM_ROUNDS = 3;
+/** Weights are packed from their third use, which takes other kernels. */
+const COMPILING_ROUNDS = 2;
+/** Long enough for V8 to optimise the calls, and for the card's clocks to settle. */
+const WARM_MS = 300;
 const BURST = 10;
 const SAMPLED_ROWS = 32;
 
@@ -63,8 +66,10 @@ function compute({ op }: Case, [x, weights, bias]: readonly Tensor[]): Tensor {
 
 async function medianMs(round: () => Promise<number>): Promise<number> {
   const times: number[] = [];
-  for (let count = 0; count < WARM_ROUNDS + ROUNDS; count++) times.push(await round());
-  return times.slice(WARM_ROUNDS).sort((a, b) => a - b)[ROUNDS >> 1];
+  for (let count = 0; count < COMPILING_ROUNDS; count++) await round();
+  for (const end = performance.now() + WARM_MS; performance.now() < end; ) await round();
+  while (times.length < ROUNDS) times.push(await round());
+  return times.sort((a, b) => a - b)[ROUNDS >> 1];
 }
 
 function timeOnCard(job: Case, operands: readonly Tensor[]): Promise<number> {
@@ -114,7 +119,7 @@ for (const [index, job] of cases.entries()) {
 }
 await runtime.close();
 
-writeFileSync(join(folder, 'cases.json'), JSON.stringify({ cases, ROUNDS, WARM_ROUNDS, BURST }));
+writeFileSync(join(folder, 'cases.json'), JSON.stringify({ cases, ROUNDS, WARM_MS, BURST }));
 const script = join(import.meta.dirname, 'tensor_cores.py');
 const theirs = JSON.parse(execFileSync('python3', [script, folder], { encoding: 'utf8' }));
 rmSync(folder, { recursive: true });

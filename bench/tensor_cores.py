@@ -53,8 +53,12 @@ def measure(index, case):
     theirs = compute(case["op"], x, *rest)[: len(sampled)]
     errors = [((result - exact).abs() / magnitudes).max().item() for result in (ours, theirs)]
     operands = [operand.cpu() if case.get("host") else operand for operand in (x, *rest)]
-    times = [round_ms(case, operands) for _ in range(plan["WARM_ROUNDS"] + plan["ROUNDS"])]
-    return {"ms": statistics.median(times[plan["WARM_ROUNDS"] :]), "errors": errors}
+    round_ms(case, operands)
+    warm_end = time.perf_counter() + plan["WARM_MS"] / 1000
+    while time.perf_counter() < warm_end:
+        round_ms(case, operands)
+    times = [round_ms(case, operands) for _ in range(plan["ROUNDS"])]
+    return {"ms": statistics.median(times), "errors": errors}
 
 
 results = [measure(index, case) for index, case in enumerate(plan["cases"])]

@@ -34,7 +34,7 @@ export const nodePlatform: Platform = {
   backends: {
     cpu: openCpu,
     wasm: async (options) => (await import('./devices/wasm/open.ts')).openWasm(options),
-    cuda: async () => (await import('./devices/cuda/open.ts')).openCuda(),
+    cuda: async (options) => (await import('./devices/cuda/open.ts')).openCuda(options),
     opencl: async () => (await import('./devices/opencl/open.ts')).openOpencl(),
     webgpu: async (options) => (await import('./devices/webgpu/open.ts')).openWebgpu(options),
   },

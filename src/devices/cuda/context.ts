@@ -109,22 +109,17 @@ export class Context {
     return this.offThread(...this.#disown(handles));
   }
 
-  /** An event that happens once the work now on `stream` is done. `wait` or `recycle` takes it back. */
+  /** An event that happens once the work now on `stream` is done. `wait` or `follow` takes it back. */
   mark(stream: number): number {
     const event = this.#spareEvents.pop() ?? this.create('cuEventCreate', 'cuEventDestroy_v2', EVENT_DISABLE_TIMING);
     this.check(this.api.cuEventRecord(event, stream), 'cuEventRecord');
     return event;
   }
 
-  recycle(event: number): void {
+  /** Holds later work on `stream` until the event has happened. */
+  follow(stream: number, event: number): void {
+    this.check(this.api.cuStreamWaitEvent(stream, event, 0), 'cuStreamWaitEvent');
     this.#spareEvents.push(event);
-  }
-
-  /** Holds later work on `follower` until the work now on `leader` is done. */
-  order(leader: number, follower: number): void {
-    const event = this.mark(leader);
-    this.check(this.api.cuStreamWaitEvent(follower, event, 0), 'cuStreamWaitEvent');
-    this.recycle(event);
   }
 
   hasHappened(event: number): boolean {
@@ -136,7 +131,7 @@ export class Context {
   wait(event: number): Awaitable<void> {
     const start = performance.now();
     while (!this.hasHappened(event)) if (performance.now() - start > SPIN_MS) return this.#poll(event, start);
-    this.recycle(event);
+    this.#spareEvents.push(event);
   }
 
   close(): Promise<void> {
@@ -169,7 +164,7 @@ export class Context {
       await (performance.now() - start < POLL_MS ? nextTurn() : sleep(1));
       this.enter();
     } while (!this.hasHappened(event));
-    this.recycle(event);
+    this.#spareEvents.push(event);
   }
 
   #disown(handles: readonly number[]): Call[] {

@@ -13,7 +13,7 @@ import type { Driver } from './driver.ts';
 import { type KernelCode, loadKernel } from './kernel.ts';
 import { Queue } from './queue.ts';
 import { type CudaRoutine, routineOf } from './routine.ts';
-import { type CudaBuffer, Transfers } from './transfers.ts';
+import { type CopyHost, type CudaBuffer, Transfers } from './transfers.ts';
 
 /** The driver maps this much in well under a millisecond, which beats a trip to a helper thread. */
 const QUICK_ALLOCATION_BYTES = 8 * 2 ** 20;
@@ -28,13 +28,16 @@ interface Session {
 
 export class CudaDevice implements Device<CudaBuffer, CudaRoutine> {
   readonly info: DeviceInfo;
+  readonly copyHost: CopyHost;
   readonly #driver: Driver;
   readonly #card: Card;
+  
   readonly #cublasPath: string | undefined;
   #session: Awaitable<Session> | undefined;
   #cublas: Promise<Cublas> | undefined;
 
-  constructor(driver: Driver, card: Card, cublasPath: string | undefined) {
+  constructor(driver: Driver, card: Card, copyHost: CopyHost, cublasPath: string | undefined) {
+    this.copyHost = copyHost;
     this.info = card.info;
     this.#cublasPath = cublasPath;
     this.#driver = driver;
@@ -101,6 +104,7 @@ export class CudaDevice implements Device<CudaBuffer, CudaRoutine> {
     if (opened.status === 'rejected' || !opened.value) return;
     opened.value.programs.close();
     await opened.value.context.close();
+    opened.value.transfers.release();
   }
 
   async #compileCublas(candidate: CublasCandidate): Promise<CudaRoutine> {
@@ -113,7 +117,7 @@ export class CudaDevice implements Device<CudaBuffer, CudaRoutine> {
   }
 
   #open(): Awaitable<Session> {
-    this.#session ??= openSession(this.#driver, this.#card).then(
+    this.#session ??= openSession(this.#driver, this.#card, this.copyHost).then(
       (session) => {
         this.#session = session;
         return session;
@@ -128,7 +132,7 @@ export class CudaDevice implements Device<CudaBuffer, CudaRoutine> {
   }
 }
 
-async function openSession(driver: Driver, card: Card): Promise<Session> {
+async function openSession(driver: Driver, card: Card, copyHost: CopyHost): Promise<Session> {
   const context = await Context.open(driver, card);
   const queue = new Queue(context);
   const programs = new ProgramCache<KernelCode>({
@@ -136,7 +140,7 @@ async function openSession(driver: Driver, card: Card): Promise<Session> {
     free: ({ module }) => queue.discard(module),
   });
   try {
-    return { context, queue, programs, transfers: await Transfers.open(context, queue) };
+    return { context, queue, programs, transfers: await Transfers.open(context, queue, copyHost) };
   } catch (error) {
     await context.close();
     throw error;

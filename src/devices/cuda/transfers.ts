@@ -1,23 +1,28 @@
 /**
- * Copies between host and card. The card can only reach pinned memory, so data passes through a few pinned slots.
- *
- * One thread fills a slot several times slower than the card empties it. So a large copy is cut into chunks that pool
- * threads copy side by side, while the card moves the finished ones on streams of their own, beside running kernels.
+ * Copies between host and card. The card can only reach pinned memory, so data passes through a few pinned slots:
+ * while the processor copies one chunk, the card moves another. Each direction has its own slots and stream, so both
+ * can run beside each other and beside kernels.
  */
 import { bytesOf, type HostBuffer } from '../../core/host-buffer.ts';
-import { type Awaitable, andThen } from '../../core/pacing.ts';
+import { type Awaitable, andThen, inSequence, pace } from '../../core/pacing.ts';
+import { roundUp } from '../../core/shape.ts';
+import { addressOf, allocateHost } from '../cpu/host-memory.ts';
 import type { DeviceBuffer } from '../device.ts';
 import type { Context } from './context.ts';
 import type { Queue } from './queue.ts';
 
-const SLOTS = 12;
-const SLOT_BYTES = 2 * 2 ** 20;
+const SLOTS = 3;
+/** Larger slots spread the page faults of a fresh array over more threads; smaller ones pin less memory. */
+const SLOT_BYTES = 8 * 2 ** 20;
+/** A copy is cut into this many chunks where it can be: more overlap better, fewer cost less to start. */
+const CHUNKS = 4;
+const MIN_CHUNK_BYTES = 512 * 2 ** 10;
 /** The driver puts writes up to this size in the command stream itself. */
 const INLINE_BYTES = 64 * 2 ** 10;
-/** Copying this much takes about as long as handing it to another thread. */
-const MIN_CHUNK_BYTES = 512 * 2 ** 10;
-/** Chunks of one copy in flight: enough to keep Node's four pool threads and the card busy. */
-const LANES = 8;
+const PAGE_BYTES = 65_536;
+
+/** The garbage collector must never free memory that is still pinned, even of a device that was dropped unclosed. */
+const pinned = new Set<HostBuffer>();
 
 export interface CudaBuffer extends DeviceBuffer {
   readonly address: number;
@@ -25,147 +30,173 @@ export interface CudaBuffer extends DeviceBuffer {
   lastUse: number;
 }
 
-interface Slot {
-  readonly address: number;
-  /** Happens when the card has read what an upload left here. */
-  emptied?: number;
+export type CopyHost = (target: HostBuffer, source: HostBuffer) => void;
+
+export const copyOnOneThread: CopyHost = (target, source) => bytesOf(target).set(bytesOf(source));
+
+function partOf(host: HostBuffer, start: number, byteLength: number): Required<HostBuffer> {
+  return { buffer: host.buffer, byteOffset: host.byteOffset + start, byteLength, address: addressOf(host) + start };
 }
 
-type Memcpy = ((to: number, from: number, bytes: number) => void) & {
-  async(to: number, from: number, bytes: number, done: (error: unknown) => void): void;
-};
+interface Chunk {
+  readonly start: number;
+  readonly host: HostBuffer;
+  readonly slot: number;
+  readonly staged: Required<HostBuffer>;
+}
+
+/** One direction. Its copies take turns. */
+class Channel {
+  readonly stream: number;
+  readonly #context: Context;
+  readonly #memory: HostBuffer;
+  /** By slot: the event of the card's last copy to or from it, until that has been waited for. */
+  readonly #events: (number | undefined)[] = [];
+  #nextSlot = 0;
+  #tail: Promise<unknown> | undefined;
+
+  constructor(context: Context, stream: number, memory: HostBuffer) {
+    this.#context = context;
+    this.stream = stream;
+    this.#memory = memory;
+  }
+
+  get isIdle(): boolean {
+    return this.#tail === undefined;
+  }
+
+  /** Once it is this copy's turn, gives `copy` its chunks. They may not start before the event `after`. */
+  run(host: HostBuffer, after: number | undefined, copy: (chunks: Chunk[]) => Awaitable<void>): Awaitable<void> {
+    const start = (): Awaitable<void> => {
+      this.#context.enter();
+      if (after !== undefined) this.#context.follow(this.stream, after);
+      return copy(this.#cut(host));
+    };
+    const running = this.#tail ? this.#tail.then(start) : start();
+    if (running instanceof Promise) {
+      const release = (): void => {
+        if (this.#tail === tail) this.#tail = undefined;
+      };
+      const tail: Promise<void> = running.then(release, release);
+      this.#tail = tail;
+    }
+    return running;
+  }
+
+  /** Notes that the card's copy of a chunk has been queued on `stream`. */
+  queued({ slot }: Chunk, stream: number): void {
+    this.#events[slot] = this.#context.mark(stream);
+  }
+
+  /** Runs `use` once the card is done with the chunk's slot, and the event loop has had any turn that is due. */
+  whenMoved({ slot, start }: Chunk, use: () => void): Awaitable<void> {
+    const context = this.#context;
+    const moved = andThen(start > 0 ? pace() : undefined, () => {
+      const event = this.#events[slot];
+      this.#events[slot] = undefined;
+      context.enter();
+      return event === undefined ? undefined : context.wait(event);
+    });
+    return andThen(moved, () => {
+      context.enter();
+      use();
+    });
+  }
+
+  #cut(host: HostBuffer): Chunk[] {
+    const total = host.byteLength;
+    const chunkBytes = Math.min(SLOT_BYTES, roundUp(total / CHUNKS, MIN_CHUNK_BYTES));
+    const chunks: Chunk[] = [];
+    for (let start = 0; start < total; start += chunkBytes) {
+      const [slot, bytes] = [this.#nextSlot, Math.min(chunkBytes, total - start)];
+      this.#nextSlot = (slot + 1) % SLOTS;
+      chunks.push({ start, slot, host: partOf(host, start, bytes), staged: partOf(this.#memory, slot * SLOT_BYTES, bytes) });
+    }
+    return chunks;
+  }
+}
 
 export class Transfers {
   readonly #context: Context;
   readonly #queue: Queue;
-  readonly #uploads: number;
-  readonly #downloads: number;
-  readonly #memcpy: Memcpy;
-  /** Longest unused first. */
-  readonly #free: Slot[];
-  readonly #waiting: ((slot: Slot) => void)[] = [];
+  readonly #copyHost: CopyHost;
+  readonly #memory: HostBuffer;
+  readonly #uploads: Channel;
+  readonly #downloads: Channel;
 
-  static async open(context: Context, queue: Queue): Promise<Transfers> {
-    const pinned = await context.createOffThread('cuMemHostAlloc', 'cuMemFreeHost', SLOTS * SLOT_BYTES, 0);
-    return new Transfers(context, queue, pinned, await context.createStream(), await context.createStream());
+  static async open(context: Context, queue: Queue, copyHost: CopyHost): Promise<Transfers> {
+    const streams = [await context.createStream(), await context.createStream()];
+    const bytes = streams.length * SLOTS * SLOT_BYTES;
+    const span = allocateHost(bytes + PAGE_BYTES);
+    const memory = partOf(span, roundUp(addressOf(span), PAGE_BYTES) - addressOf(span), bytes);
+    const pinning = context.offThread(context.driver.call('cuMemHostRegister_v2', memory.address, bytes, 0));
+    await context.track(pinning.then(() => context.own(memory.address, 'cuMemHostUnregister')));
+    pinned.add(memory);
+    return new Transfers(context, queue, copyHost, memory, streams);
   }
 
-  private constructor(context: Context, queue: Queue, pinned: number, uploads: number, downloads: number) {
+  private constructor(context: Context, queue: Queue, copyHost: CopyHost, memory: HostBuffer, streams: readonly number[]) {
     this.#context = context;
     this.#queue = queue;
-    this.#uploads = uploads;
-    this.#downloads = downloads;
-    this.#free = Array.from({ length: SLOTS }, (_, slot) => ({ address: pinned + slot * SLOT_BYTES }));
-    const library = context.driver.koffi.load(process.platform === 'win32' ? 'msvcrt.dll' : null);
-    this.#memcpy = library.func('void memcpy(uintptr_t, uintptr_t, size_t)');
+    this.#copyHost = copyHost;
+    this.#memory = memory;
+    const bytes = SLOTS * SLOT_BYTES;
+    [this.#uploads, this.#downloads] = streams.map((stream, at) => new Channel(context, stream, partOf(memory, at * bytes, bytes)));
   }
 
   write(buffer: CudaBuffer, source: HostBuffer): Awaitable<void> {
-    const [context, queue] = [this.#context, this.#queue];
+    const [context, queue, channel] = [this.#context, this.#queue, this.#uploads];
+    const send = (start: number, from: HostBuffer, stream: number): void =>
+      context.check(context.api.cuMemcpyHtoDAsync_v2(buffer.address + start, addressOf(from), from.byteLength, stream), 'cuMemcpyHtoDAsync_v2');
     queue.flush();
-    if (source.byteLength > INLINE_BYTES) return this.#upload(buffer, source);
-    buffer.lastUse = ++queue.issued;
-    const status = context.api.cuMemcpyHtoDAsync_v2(
-      buffer.address,
-      this.#addressOf(source),
-      source.byteLength,
-      context.stream,
+    if (source.byteLength <= INLINE_BYTES) {
+      buffer.lastUse = ++queue.issued;
+      return send(0, source, context.stream);
+    }
+    const mayBeInUse = buffer.lastUse > queue.completed;
+    const sent = channel.run(source, mayBeInUse ? context.mark(context.stream) : undefined, (chunks) =>
+      inSequence(chunks.length, (at) =>
+        channel.whenMoved(chunks[at], () => {
+          const { start, staged, host } = chunks[at];
+          this.#copyHost(staged, host);
+          send(start, staged, channel.stream);
+          channel.queued(chunks[at], channel.stream);
+        }),
+      ),
     );
-    context.check(status, 'cuMemcpyHtoDAsync_v2');
-  }
-
-  read(buffer: CudaBuffer, target: HostBuffer): Awaitable<void> {
-    const [context, queue] = [this.#context, this.#queue];
-    queue.flush();
-    const { issued } = queue;
-    const isSmall = target.byteLength <= MIN_CHUNK_BYTES;
-    const stream = isSmall ? context.stream : this.#downloads;
-    if (!isSmall) context.order(context.stream, stream);
-    const copied = this.#inChunks(target, (slot, start, bytes) => {
-      context.enter();
-      context.check(
-        context.api.cuMemcpyDtoHAsync_v2(slot.address, buffer.address + start, bytes, stream),
-        'cuMemcpyDtoHAsync_v2',
-      );
-      return andThen(context.wait(context.mark(stream)), () =>
-        this.#copy(this.#addressOf(target) + start, slot.address, bytes, isSmall),
-      );
-    });
-    return andThen(copied, () => queue.reached(issued));
-  }
-
-  #upload(buffer: CudaBuffer, source: HostBuffer): Awaitable<void> {
-    const [context, queue, stream] = [this.#context, this.#queue, this.#uploads];
-    if (buffer.lastUse > queue.completed) context.order(context.stream, stream);
-    const isSmall = source.byteLength <= MIN_CHUNK_BYTES;
-    const staged = this.#inChunks(source, (slot, start, bytes) =>
-      andThen(this.#copy(slot.address, this.#addressOf(source) + start, bytes, isSmall), () => {
-        context.enter();
-        context.check(
-          context.api.cuMemcpyHtoDAsync_v2(buffer.address + start, slot.address, bytes, stream),
-          'cuMemcpyHtoDAsync_v2',
-        );
-        slot.emptied = context.mark(stream);
-      }),
-    );
-    return andThen(staged, () => {
+    return andThen(sent, () => {
       queue.flush();
-      context.order(stream, context.stream);
+      context.follow(context.stream, context.mark(channel.stream));
       buffer.lastUse = ++queue.issued;
     });
   }
 
-  /** Runs `move` on each chunk of `host`, with a slot to itself. Even on failure, no chunk is still moving afterwards. */
-  #inChunks(host: HostBuffer, move: (slot: Slot, start: number, bytes: number) => Awaitable<void>): Awaitable<void> {
-    const total = host.byteLength;
-    if (total <= MIN_CHUNK_BYTES) return this.#withSlot((slot) => move(slot, 0, total));
-    const chunkBytes = Math.min(SLOT_BYTES, MIN_CHUNK_BYTES * Math.ceil(total / LANES / MIN_CHUNK_BYTES));
-    let next = 0;
-    const lane = async (): Promise<void> => {
-      while (next < total) {
-        const start = next;
-        next += chunkBytes;
-        await this.#withSlot((slot) => move(slot, start, Math.min(chunkBytes, total - start)));
-      }
+  read(buffer: CudaBuffer, target: HostBuffer): Awaitable<void> {
+    const [context, queue, channel] = [this.#context, this.#queue, this.#downloads];
+    queue.flush();
+    const { issued } = queue;
+    // Crossing to another stream would add microseconds to a copy too short to overlap with anything.
+    const isBrief = channel.isIdle && target.byteLength <= MIN_CHUNK_BYTES;
+    const stream = isBrief ? context.stream : channel.stream;
+    const fetch = (chunk: Chunk): void => {
+      const { start, staged } = chunk;
+      context.check(context.api.cuMemcpyDtoHAsync_v2(staged.address, buffer.address + start, staged.byteLength, stream), 'cuMemcpyDtoHAsync_v2');
+      channel.queued(chunk, stream);
     };
-    return Promise.allSettled(Array.from({ length: LANES }, lane)).then((lanes) => {
-      for (const outcome of lanes) if (outcome.status === 'rejected') throw outcome.reason;
+    const received = channel.run(target, isBrief ? undefined : context.mark(context.stream), (chunks) => {
+      for (const chunk of chunks.slice(0, SLOTS)) fetch(chunk);
+      return inSequence(chunks.length, (at) =>
+        channel.whenMoved(chunks[at], () => {
+          this.#copyHost(chunks[at].host, chunks[at].staged);
+          if (at + SLOTS < chunks.length) fetch(chunks[at + SLOTS]);
+        }),
+      );
     });
+    return andThen(received, () => queue.reached(issued));
   }
 
-  #withSlot(use: (slot: Slot) => Awaitable<void>): Awaitable<void> {
-    const taken = this.#free.shift() ?? new Promise<Slot>((resolve) => this.#waiting.push(resolve));
-    return andThen(taken, (slot) => {
-      const release = (): void => {
-        const waiter = this.#waiting.shift();
-        if (waiter) waiter(slot);
-        else this.#free.push(slot);
-      };
-      let used: Awaitable<void> | undefined;
-      try {
-        const { emptied } = slot;
-        slot.emptied = undefined;
-        if (emptied !== undefined) this.#context.enter();
-        used = andThen(emptied === undefined ? undefined : this.#context.wait(emptied), () => use(slot));
-      } finally {
-        if (!(used instanceof Promise)) release();
-      }
-      return used instanceof Promise ? used.finally(release) : used;
-    });
-  }
-
-  #copy(to: number, from: number, bytes: number, isSmall: boolean): Awaitable<void> {
-    // Closing frees the slots, so a closed context must stop us here.
-    this.#context.enter();
-    if (isSmall) return this.#memcpy(to, from, bytes);
-    return this.#context.track(
-      new Promise((resolve, reject) =>
-        this.#memcpy.async(to, from, bytes, (error) => (error ? reject(error) : resolve())),
-      ),
-    );
-  }
-
-  #addressOf(host: HostBuffer): number {
-    return host.address ?? this.#context.driver.addressOf(bytesOf(host, 0, Math.min(1, host.byteLength)));
+  /** For after the context has closed, which unpins the slots. */
+  release(): void {
+    pinned.delete(this.#memory);
   }
 }

@@ -69,8 +69,8 @@ int cuMemAlloc_v2(size_t **address, size_t bytes) {
   return status;
 }
 int cuMemFree_v2(size_t *address) { used -= address[-32]; return unmake(address - 32); }
-int cuMemHostAlloc(void **address, size_t bytes, unsigned flags) { return make(address, bytes); }
-int cuMemFreeHost(void *address) { return unmake(address); }
+int cuMemHostRegister_v2(void *address, size_t bytes, unsigned flags) { INSIDE; objects++; return 0; }
+int cuMemHostUnregister(void *address) { return unmake(NULL); }
 int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t bytes, void *stream) { INSIDE; memcpy(to, from, bytes); return 0; }
 int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t bytes, void *stream) { INSIDE; memcpy(to, from, bytes); return 0; }
 int cuModuleLoadDataEx(void **module, const char *text, unsigned count, int *options, void **values) {

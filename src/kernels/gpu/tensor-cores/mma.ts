@@ -13,6 +13,7 @@ import { type Footprint, gpuLaunch, range, type Thread } from '../grid.ts';
 import { lanesOf, type Point } from '../site.ts';
 import { Instructions, type Place, WARP } from './instructions.ts';
 import { type Method, pairingsOf, STAGE_BYTES } from './product.ts';
+import { storeFragments } from './results.ts';
 import type { CudaTarget } from './target.ts';
 import {
   Accumulator,
@@ -62,7 +63,7 @@ export function mmaLaunch(product: PlacedProduct, schedule: MmaSchedule, target:
     lines: size(halves.lines),
     pitchWords: size(halves.pitch / 2),
   }));
-  const spec: MmaSpec = { ...schedule, tiles: tilesSpec(product, rows, columns), operands };
+  const spec: MmaSpec = { ...schedule, tiles: tilesSpec(product, rows, columns, 2), operands };
   const groups = tileCount(product, rows, columns);
   return gpuLaunch(multiply, spec, { name: 'product_mma', target, workgroupSize: warps * WARP, groups });
 }
@@ -122,7 +123,7 @@ function multiply(thread: Thread, spec: Bound<MmaSpec>): void {
       multiplyStage(stage);
     });
   });
-  accumulator.store([origin[0], origin[1].add(top), origin[2].add(left)], lane);
+  storeFragments(tiles, accumulator, [origin[0], origin[1].add(top), origin[2].add(left)], lane);
 }
 
 /** A piece of line `line + further` in a stage's slot. `further` is a multiple of eight. */

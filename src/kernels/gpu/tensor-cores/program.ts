@@ -1,6 +1,6 @@
 /** A whole tensor-core program: pack the operands, multiply, and if f32 did not fit in halves, do it again with FMA. */
 import type { Instruction, Kernel, Memory, Operand } from '../../../ir/kernel.ts';
-import type { Form, Launch, Program } from '../../program.ts';
+import type { Form, Launch, Program, Recipe } from '../../program.ts';
 import type { GpuTarget } from '../../target.ts';
 import { gpuRecipes } from '../recipes.ts';
 import { type Halves, packedHalves, packingOf } from './operands.ts';
@@ -10,6 +10,8 @@ import { peakLaunches } from './scaling.ts';
 import type { PlacedProduct } from './tiles.ts';
 
 const FLAG_BYTES = 4;
+/** The fallback is always compiled and launched but seldom runs, so it is a single kernel with few sums per thread. */
+const FALLBACK_SUMS = 32;
 /** Above the ids of any generated kernel. */
 const FIRST_GUARD_ID = 2 ** 30;
 
@@ -53,12 +55,7 @@ export function productProgram(
   ];
   const scratch = fresh.map((source) => packingOf(source, method).bytes);
   if (flag !== undefined) {
-    // With no input marked as reused it has no forms, so its scratch follows its inputs.
-    const [plain] = gpuRecipes(
-      { ...step, inputs: step.inputs.map(({ dtype, length }) => ({ dtype, length, reused: false })) },
-      target,
-    );
-    const fallback = plain.program();
+    const fallback = fallbackFor(step, target);
     const relocate = (position: number): number => (position < firstForm ? position : position - firstForm + flag + 1);
     for (const launch of fallback.launches) {
       const buffers = [...launch.buffers.map(relocate), flag];
@@ -67,6 +64,15 @@ export function productProgram(
     scratch.push(FLAG_BYTES, ...fallback.scratch);
   }
   return { launches, forms: reused.map(formOf), scratch };
+}
+
+/** With no input marked as reused it has no forms, so its scratch follows its inputs. */
+function fallbackFor(step: Product['step'], target: GpuTarget): Program {
+  const inputs = step.inputs.map(({ dtype, length }) => ({ dtype, length, reused: false }));
+  const recipes = [...gpuRecipes({ ...step, inputs }, target)];
+  const isLight = ({ schedule: { rows, columns, splits } }: Recipe): boolean =>
+    splits === 1 && Number(rows) * Number(columns) <= FALLBACK_SUMS;
+  return (recipes.find(isLight) ?? recipes[0]).program();
 }
 
 /** The same kernel with one more buffer. It does nothing while that buffer's first word is zero. */

@@ -13,8 +13,9 @@ import { directHalves, type Halves, packingOf } from './operands.ts';
 import { type Product, pairingsOf, productOf, type Source, STAGE_BYTES, stagesOf } from './product.ts';
 import { productProgram } from './program.ts';
 import type { CudaTarget } from './target.ts';
+import { BLOCK_LINES, fitsCopyEngine } from './tensor-maps.ts';
 import { tileCount } from './tiles.ts';
-import { BLOCK_LINES, fitsCopyEngine, WARPGROUP_ROWS, type WgmmaSchedule, wgmmaLaunch } from './wgmma.ts';
+import { WARPGROUP_ROWS, type WgmmaSchedule, wgmmaLaunch, wgmmaThreads } from './wgmma.ts';
 
 /** Thinner products are bound by memory, and packing them only adds to that. */
 const MIN_SIDE = 8;
@@ -25,7 +26,7 @@ const MAX_COORDINATE = 2 ** 30;
 const LEADING_SCHEDULES = 3;
 
 /** Estimates, in clock cycles of one compute unit. */
-const CLOCKS = { launch: 3500, packStart: 3000, tileStart: 1500, perOutput: 0.15 } as const;
+const CLOCKS = { launch: 3500, packStart: 3000, tileStart: 1500, perOutput: 0.3 } as const;
 const PER_CLOCK = { cacheBytes: 48, memoryBytes: 11 } as const;
 /** The share of the peak rate that each kind of kernel reaches. */
 const EFFICIENCY = { fma: 0.6, mma: 0.55, wgmma: 0.8 } as const;
@@ -41,13 +42,14 @@ const MMA_SCHEDULES: readonly MmaSchedule[] = [
   { rows: 32, columns: 64, warps: 4, depth: 4 },
 ];
 
-const WGMMA_SCHEDULES: readonly WgmmaSchedule[] = [
-  ...[128, 256, 176, 192, 96, 64].flatMap((columns) =>
-    [1, 2].map((cluster) => ({ rows: 128, columns, consumers: 2, cluster })),
+/** Earlier ones win ties: staged kernels compile soonest. */
+const WGMMA_SCHEDULES: readonly WgmmaSchedule[] = [true, false].flatMap((staged) => [
+  ...(staged ? [128, 96, 64] : [128, 256, 176, 192, 96, 64]).flatMap((columns) =>
+    [1, 2].map((cluster) => ({ rows: 128, columns, consumers: 2, cluster, staged })),
   ),
-  ...[256, 128].map((columns) => ({ rows: 64, columns, consumers: 2, cluster: 1 })),
-  ...[64, 32].map((columns) => ({ rows: 64, columns, consumers: 1, cluster: 1 })),
-];
+  ...[256, 128].map((columns) => ({ rows: 64, columns, consumers: 2, cluster: 1, staged })),
+  ...[64, 32].map((columns) => ({ rows: 64, columns, consumers: 1, cluster: 1, staged })),
+]);
 
 interface Estimate {
   readonly recipe: Recipe;
@@ -97,11 +99,12 @@ function* wgmmaEstimates(product: Product, target: CudaTarget): Iterable<Estimat
     const fetchedLines = rows + columns / cluster;
     yield {
       clocks:
-        packClocks(product, direct, target) + tileClocks(product, { rows, columns, tiles, rate, fetchedLines }, target),
+        packClocks(product, direct, target) +
+        tileClocks(product, { rows, columns, tiles, rate, fetchedLines, staged: schedule.staged }, target),
       recipe: {
         family: `${product.step.kind}.wgmma.${product.method}`,
         schedule: { ...schedule },
-        occupancy: ((1 + consumers) * 128) / target.maxThreadsPerUnit,
+        occupancy: wgmmaThreads(schedule) / target.maxThreadsPerUnit,
         program: () => productProgram(product, direct, target, (placed) => wgmmaLaunch(placed, schedule, target)),
       },
     };
@@ -134,17 +137,20 @@ interface TileWork {
   /** Multiply-adds per clock. */
   readonly rate: number;
   readonly fetchedLines: number;
+  readonly staged?: boolean;
 }
 
 function tileClocks(
   product: Product,
-  { rows, columns, tiles, rate, fetchedLines }: TileWork,
+  { rows, columns, tiles, rate, fetchedLines, staged }: TileWork,
   target: CudaTarget,
 ): number {
   const multiplying = (rows * columns * 16 * pairingsOf(product.method).length) / rate;
   const stage = Math.max(multiplying, (fetchedLines * STAGE_BYTES) / PER_CLOCK.cacheBytes);
-  const tile = CLOCKS.tileStart + stagesOf(product) * stage + rows * columns * CLOCKS.perOutput;
-  return CLOCKS.launch + Math.max(ceilDivide(tiles, target.computeUnits) * tile, memoryClocks(product, target));
+  const [summing, storing] = [CLOCKS.tileStart + stagesOf(product) * stage, rows * columns * CLOCKS.perOutput];
+  const laterTiles =
+    (ceilDivide(tiles, target.computeUnits) - 1) * (staged ? Math.max(summing, storing) : summing + storing);
+  return CLOCKS.launch + Math.max(summing + storing + laterTiles, memoryClocks(product, target));
 }
 
 /** Includes the launches of the idle fallback and of measuring an image. */

@@ -1,11 +1,11 @@
-/** What both tensor-core kernels share: the order of tiles, adding up chunks of k, and checking and storing results. */
+/** What both tensor-core kernels share: their view of a product, the order of tiles, and adding up chunks of k. */
 import { ceilDivide } from '../../../core/shape.ts';
 import type { Builder } from '../../../ir/builder.ts';
 import type { Value, Variable } from '../../../ir/value.ts';
 import { type Bound, type BufferSlot, buffer, fixed, size, ValueSlot } from '../../launch.ts';
-import { type EpilogueSpec, epilogueSpec, resultAt } from '../epilogue.ts';
+import { type EpilogueSpec, epilogueSpec } from '../epilogue.ts';
 import { alignmentOf, range } from '../grid.ts';
-import { Domain, lanesOf, loadAt, type Point, type SiteSpec, storeAt } from '../site.ts';
+import { Domain, lanesOf, type Point, type SiteSpec } from '../site.ts';
 import type { HalfType } from './instructions.ts';
 import { type Halves, packingOf } from './operands.ts';
 import { type Method, type Product, type Source, stagesOf, stagesPerSegment } from './product.ts';
@@ -19,8 +19,6 @@ const BAND_ROWS = 2048;
  */
 const K_PER_CHUNK_STAGE = 160;
 const MAX_CHUNK_STAGES = 4;
-/** Results computed before any is stored: more overlap their loads, fewer save registers. */
-const RESULTS_PER_STORE = 16;
 
 /** A product whose operands have been given places. */
 export interface PlacedProduct extends Product {
@@ -57,10 +55,11 @@ export function tileCount({ batches, m, n }: Product, rows: number, columns: num
   return batches * ceilDivide(m, rows) * ceilDivide(n, columns);
 }
 
-export function tilesSpec(product: PlacedProduct, rows: number, columns: number): TilesSpec {
+/** Results are stored up to `maxLanes` columns at a time. */
+export function tilesSpec(product: PlacedProduct, rows: number, columns: number, maxLanes: number): TilesSpec {
   const { step, method, a, b, m, n, k, halves } = product;
   const domain = new Domain(product.dimensions);
-  const vectors = { along: 2, lanes: alignmentOf(2, [product.columnRun]) };
+  const vectors = { along: 2, lanes: alignmentOf(maxLanes, [product.columnRun]) };
   const tablesOf = (source: Source, operand: number): { unscales: SiteSpec; losses: SiteSpec } => {
     const { unscales, losses } = packingOf(source, method);
     const site = (offset: number): SiteSpec =>
@@ -136,16 +135,17 @@ export function tapAt({ size: taps, dilation, stagesPerTap }: Window, stage: Val
   };
 }
 
-/** One of a thread's rows, or one vector of its columns. Only scaled operands have the last two. */
-interface Line {
-  readonly position: Value;
-  readonly isInside: Value;
-  readonly unscale: Value;
-  readonly losses: Value;
+export interface Sums {
+  readonly sum: Value;
+  /** A lower bound on the sum of its terms' magnitudes. */
+  readonly magnitude: Value;
 }
 
 /** A warp's fragments: a grid of them, whose rows lie 16 apart and columns 8 apart. */
 export class Accumulator {
+  /** How many of each one thread holds. */
+  readonly rows: number;
+  readonly columns: number;
   /** What the tensor cores add to. */
   readonly fragments: Variable[][];
   /** When split, the sum of the chunks before the one in `fragments`. */
@@ -156,6 +156,8 @@ export class Accumulator {
   constructor(builder: Builder, tiles: Tiles, down: number, across: number) {
     const zeros = (): Variable[][] =>
       range(down).map(() => range(across).map(() => builder.variable(builder.constant('f32', 0, 4))));
+    this.rows = 2 * down;
+    this.columns = 2 * across;
     this.#builder = builder;
     this.#tiles = tiles;
     this.fragments = zeros();
@@ -175,57 +177,13 @@ export class Accumulator {
     }
   }
 
-  /** The point is the warp's first, and `lane` is the thread's position in the warp. */
-  store([batch, top, left]: Point, lane: Value): void {
-    const builder = this.#builder;
-    const { counts, lanes, epilogue, scaling } = this.#tiles;
-    const [firstRow, firstColumn] = [top.add(lane.div(4)), left.add(lane.rem(4).mul(2))];
-    // Lines outside compute a neighbour's epilogue and drop it, which leaves only the store to a branch.
-    const lineAt = (operand: number, wanted: Value, last: Value): Line => {
-      const position = wanted.min(last);
-      const point = [batch, builder.index(0), builder.index(0)].with(1 + operand, position);
-      const tables = scaling?.tables[operand];
-      const [unscale, losses] = tables
-        ? [tables.unscales, tables.losses].map((site) => loadAt(site, point, lanes))
-        : [];
-      return { position, isInside: wanted.le(last), unscale, losses };
-    };
-    const rows = range(2 * this.fragments.length).map((row) => lineAt(0, firstRow.add(8 * row), counts.m.sub(1)));
-    const isDoubtful = builder.variable(builder.constant('bool', 0));
-    const stores: (() => void)[] = [];
-    const columns = 2 * this.fragments[0].length;
-    for (let at = 0; at < columns; at += lanes) {
-      const column = lineAt(1, firstColumn.add(8 * (at >> 1) + (at % 2)), counts.n.sub(lanes));
-      for (const [down, row] of rows.entries()) {
-        const first = 2 * (down % 2) + (at % 2);
-        const parts = [this.fragments, ...(this.#earlier ? [this.#earlier] : [])].map((grid) =>
-          builder.pack(lanesOf(grid[down >> 1][at >> 1]).slice(first, first + lanes)),
-        );
-        const [point, isInside] = [[batch, row.position, column.position], row.isInside.and(column.isInside)];
-        const { value, isSure } = this.#unscale(parts, row, column);
-        if (isSure) isDoubtful.set(isDoubtful.or(isInside.and(isSure.not().anyLane())));
-        const result = resultAt(epilogue, point, lanes, value);
-        stores.push(() => builder.branch(isInside, () => storeAt(epilogue.output, point, result)));
-      }
-      if (stores.length * lanes >= RESULTS_PER_STORE || at + lanes === columns)
-        for (const store of stores.splice(0)) store();
-    }
-    if (scaling) builder.branch(isDoubtful, () => builder.store(scaling.flag, 0, builder.constant('i32', 1)));
-  }
-
-  /** The product from its partial sums, and whether it is known to keep the error bound. */
-  #unscale(parts: readonly Value[], row: Line, column: Line): { value: Value; isSure?: Value } {
-    const { scaling, window, method } = this.#tiles;
-    const sum = parts.reduce((total, part) => total.add(part));
-    if (!scaling) return { value: sum };
-    const unscale = row.unscale.mul(column.unscale);
-    let magnitude = parts.map((part) => part.abs()).reduce((total, part) => total.add(part));
-    // A convolution's bound goes by the largest sum in the image and channel, so a neighbour's will do.
-    if (window) magnitude = lanesOf(magnitude).reduce((most, lane) => most.maxNaN(lane));
-    // A split turns infinity into NaN by itself.
-    if (method === 'rounded') magnitude = magnitude.fma(0, magnitude);
-    // A line of zeros has an inverse scale of zero: its outputs are exact whatever the other line lost.
-    const margin = row.losses.add(column.losses).fma(scaling.magnitudePerLoss.neg(), magnitude).mul(unscale);
-    return { value: sum.mul(unscale), isSure: margin.ge(0) };
+  /** One of the thread's rows, at `lanes` of its columns. */
+  sumsAt(row: number, column: number, lanes: number): Sums {
+    const first = 2 * (row % 2) + (column % 2);
+    const parts = [this.fragments, ...(this.#earlier ? [this.#earlier] : [])].map((grid) =>
+      this.#builder.pack(lanesOf(grid[row >> 1][column >> 1]).slice(first, first + lanes)),
+    );
+    const total = (terms: readonly Value[]): Value => terms.reduce((sum, term) => sum.add(term));
+    return { sum: total(parts), magnitude: total(parts.map((part) => part.abs())) };
   }
 }

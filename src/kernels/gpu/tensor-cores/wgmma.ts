@@ -2,7 +2,7 @@
  * Products on Hopper. One workgroup stays on each compute unit and takes tile after tile.
  *
  * Its first warpgroup is the producer: one thread tells the copy engine to fill a ring of stages in shared memory,
- * running ahead into the next tile while results are stored. Each other warpgroup multiplies 64 rows straight from the
+ * running ahead into the next tile while results are stored. Each consumer multiplies 64 rows straight from the
  * ring. In a cluster, two workgroups take tiles one above the other, and each fetches half of `b` for both.
  */
 import type { Builder } from '../../../ir/builder.ts';
@@ -12,9 +12,10 @@ import { type Bound, size, type ValueSlot } from '../../launch.ts';
 import { gpuLaunch, range, type Thread } from '../grid.ts';
 import { moved, type Point } from '../site.ts';
 import { Instructions, type Place, type SharedMatrix, WARP } from './instructions.ts';
-import type { Halves } from './operands.ts';
-import { type Product, pairingsOf, STAGE_BYTES, STAGE_HALVES } from './product.ts';
-import type { CudaTarget, MappedLaunch, TensorMap } from './target.ts';
+import { type Method, pairingsOf, STAGE_BYTES, STAGE_HALVES } from './product.ts';
+import { StagedTile, storeFragments } from './results.ts';
+import type { CudaTarget, MappedLaunch } from './target.ts';
+import { BLOCK_LINES, tensorMapsFor } from './tensor-maps.ts';
 import {
   Accumulator,
   type PlacedProduct,
@@ -28,10 +29,8 @@ import {
 
 const WARPGROUP = 4 * WARP;
 export const WARPGROUP_ROWS = 64;
-/** A transposed operand comes in square blocks. */
-export const BLOCK_LINES = STAGE_HALVES;
-/** With two consumers, the producer hands over the registers that it does not need. */
-const REGISTERS = { producer: 40, consumer: 232 } as const;
+/** With two consumers, the other warpgroups hand over the registers that they do not need. */
+const REGISTERS = { producer: 40, consumer: 232, consumerBesideStorer: 184, storer: 104 } as const;
 const BARRIER_BYTES = 8;
 /** More stages than this hide no more latency. */
 const MAX_DEPTH = 8;
@@ -43,6 +42,8 @@ export interface WgmmaSchedule {
   /** Warpgroups that multiply: stacked if the tile has the rows for that, and otherwise side by side. */
   readonly consumers: number;
   readonly cluster: number;
+  /** Whether results pass through shared memory to a last warpgroup, the storer. */
+  readonly staged: boolean;
 }
 
 interface WgmmaSpec extends WgmmaSchedule {
@@ -53,66 +54,39 @@ interface WgmmaSpec extends WgmmaSchedule {
   readonly clusters: ValueSlot;
 }
 
-export function wgmmaLaunch(product: PlacedProduct, schedule: WgmmaSchedule, target: CudaTarget): MappedLaunch {
-  const { rows, columns, consumers, cluster } = schedule;
-  const clusters = Math.min(tileCount(product, rows * cluster, columns), Math.floor(target.computeUnits / cluster));
-  const depth = Math.floor(target.sharedBytesPerWorkgroup / ((rows + columns) * STAGE_BYTES + 2 * BARRIER_BYTES));
-  const spec: WgmmaSpec = {
-    ...schedule,
-    tiles: tilesSpec(product, rows * cluster, columns),
-    depth: Math.min(depth, MAX_DEPTH),
-    transposed: product.halves.map(({ isTransposed }) => isTransposed),
-    clusters: size(clusters),
-  };
-  const grid = {
-    name: 'product_wgmma',
-    target,
-    workgroupSize: (1 + consumers) * WARPGROUP,
-    groups: clusters * cluster,
-  };
-  const [a, b] = product.halves;
-  const tensorMaps = [matrixMap(a, rows), imageMap(product, b, columns / cluster) ?? matrixMap(b, columns / cluster)];
-  return { ...gpuLaunch(multiply, spec, grid), tensorMaps };
+export function wgmmaThreads({ consumers, staged }: WgmmaSchedule): number {
+  return (1 + consumers + Number(staged)) * WARPGROUP;
 }
 
-function matrixMap(
-  { buffer, offset, batches, lines, length, pitch, batchPitch, isTransposed }: Halves,
-  boxLines: number,
-): TensorMap {
-  return {
-    buffer,
-    byteOffset: 2 * offset,
-    sizes: isTransposed ? [lines, length, batches] : [length, lines, batches],
-    byteStrides: [2 * pitch, 2 * batchPitch],
-    box: [STAGE_HALVES, isTransposed ? BLOCK_LINES : boxLines, 1],
-  };
-}
-
-/** Where the first and last windows' corners lie from the image's own corners, as [x, y]. */
-function windowsOf({ step }: Product): TensorMap['windows'] {
-  if (step.kind !== 'conv') return undefined;
-  const { padding, stride } = step.window;
-  const last = (axis: number): number => (step.outputShape[2 + axis] - 1) * stride[axis] - padding[axis];
-  const upper = [1, 0].map((axis) => last(axis) - (step.imageShape[2 + axis] - 1));
-  return { lower: [-padding[1], -padding[0]], upper, stride: [stride[1], stride[0]] };
-}
-
-/** The copy engine keeps a window's corners and taps in a byte each, and its stride in three bits. */
-export function fitsCopyEngine(product: Product): boolean {
-  const [windows, { step }] = [windowsOf(product), product];
-  if (!windows || step.kind !== 'conv') return true;
-  const reach = step.window.size.map((taps, axis) => (taps - 1) * step.window.dilation[axis]);
-  return (
-    [...windows.lower, ...windows.upper, ...reach].every((at) => Math.abs(at) < 128) && Math.max(...windows.stride) <= 8
+/** The stages that fit in shared memory. */
+function wgmmaDepth({ rows, columns, staged }: WgmmaSchedule, method: Method, target: CudaTarget): number {
+  const reserved =
+    (staged ? StagedTile.bytes(rows, columns, method !== 'halves') : 0) + 2 * (MAX_DEPTH + 2) * BARRIER_BYTES;
+  return Math.min(
+    MAX_DEPTH,
+    Math.floor((target.sharedBytesPerWorkgroup - reserved) / ((rows + columns) * STAGE_BYTES)),
   );
 }
 
-function imageMap(product: Product, { buffer, pitch, batchPitch }: Halves, pixels: number): TensorMap | undefined {
-  if (product.step.kind !== 'conv') return undefined;
-  const [images, , height, width] = product.step.imageShape;
-  const byteStrides = [2 * pitch, 2 * pitch * width, 2 * batchPitch];
-  const sizes = [pitch, width, height, images];
-  return { buffer, byteOffset: 0, sizes, byteStrides, box: [STAGE_HALVES, pixels], windows: windowsOf(product) };
+export function wgmmaLaunch(product: PlacedProduct, schedule: WgmmaSchedule, target: CudaTarget): MappedLaunch {
+  const { rows, columns, cluster, staged } = schedule;
+  const clusters = Math.min(tileCount(product, rows * cluster, columns), Math.floor(target.computeUnits / cluster));
+  const spec: WgmmaSpec = {
+    ...schedule,
+    tiles: tilesSpec(product, rows * cluster, columns, staged ? 4 : 2),
+    depth: wgmmaDepth(schedule, product.method, target),
+    transposed: product.halves.map(({ isTransposed }) => isTransposed),
+    clusters: size(clusters),
+  };
+  const grid = { name: 'product_wgmma', target, workgroupSize: wgmmaThreads(schedule), groups: clusters * cluster };
+  return { ...gpuLaunch(multiply, spec, grid), tensorMaps: tensorMapsFor(product, rows, columns / cluster) };
+}
+
+/** Passes tiles from the consumers to the storer. */
+interface Handover {
+  readonly tile: StagedTile;
+  readonly filled: Place;
+  readonly drained: Place;
 }
 
 /** A position in the ring. Each slot has a barrier that says it is full, and one that says it is empty again. */
@@ -163,11 +137,19 @@ function multiply(thread: Thread, spec: Bound<WgmmaSpec>): void {
   const stages = builder.shared('u8', depth * (rows + columns) * STAGE_BYTES);
   const memories = [stages, builder.shared('f64', depth), builder.shared('f64', depth)];
   const newRing = (): Ring => new Ring(builder, memories, spec);
+  const newBarrier = (): Place => [builder.shared('f64', 1), builder.index(0)];
+  const handover = spec.staged
+    ? { tile: new StagedTile(builder, spec.tiles, rows), filled: newBarrier(), drained: newBarrier() }
+    : undefined;
   builder.branch(id.eq(0), () => {
     const ring = newRing();
     for (const slot of range(depth)) {
       gpu.initBarrier(ring.full(builder.index(slot)), 1);
       gpu.initBarrier(ring.empty(builder.index(slot)), (cluster * consumers * WARPGROUP) / WARP);
+    }
+    if (handover) {
+      gpu.initBarrier(handover.filled, consumers * WARPGROUP);
+      gpu.initBarrier(handover.drained, WARPGROUP);
     }
     gpu.publishBarriers();
   });
@@ -175,25 +157,40 @@ function multiply(thread: Thread, spec: Bound<WgmmaSpec>): void {
   else builder.barrier();
 
   const warpgroup = gpu.uniform(id.div(WARPGROUP));
-  builder.branch(
-    warpgroup.eq(0),
-    () => {
-      if (consumers > 1) gpu.setRegisters('dec', REGISTERS.producer);
-      builder.branch(id.eq(0), () => produce(thread, spec, newRing()));
-    },
-    () => {
-      if (consumers > 1) gpu.setRegisters('inc', REGISTERS.consumer);
-      consume(thread, spec, newRing(), warpgroup.sub(1));
-    },
+  const asProducer = (): void => {
+    if (consumers > 1) gpu.setRegisters('dec', REGISTERS.producer);
+    builder.branch(id.eq(0), () => produce(thread, spec, newRing()));
+  };
+  const asConsumer = (): void => {
+    if (consumers > 1) gpu.setRegisters('inc', handover ? REGISTERS.consumerBesideStorer : REGISTERS.consumer);
+    consume(thread, spec, newRing(), warpgroup.sub(1), handover);
+  };
+  const asStorer = ({ tile, filled, drained }: Handover): void => {
+    if (consumers > 1) gpu.setRegisters('dec', REGISTERS.storer);
+    eachTile(thread, spec, (origin, parity) => {
+      gpu.waitBarrier(filled, parity);
+      tile.drain(origin, id.rem(WARPGROUP), WARPGROUP);
+      gpu.arrive(drained, builder.constant('bool', 1));
+    });
+  };
+  builder.branch(warpgroup.eq(0), asProducer, () =>
+    handover ? builder.branch(warpgroup.le(consumers), asConsumer, () => asStorer(handover)) : asConsumer(),
   );
   // Neither workgroup may leave while the other can still arrive at its barriers.
   if (cluster > 1) gpu.syncCluster(cluster);
 }
 
-function eachTile({ builder, group }: Thread, spec: Bound<WgmmaSpec>, visit: (origin: Point) => void): void {
-  builder.loop(group.div(spec.cluster), spec.tiles.counts.tiles, spec.clusters, (tile) =>
-    visit(moved(tileOrigin(spec.tiles, tile), 1, group.rem(spec.cluster).mul(spec.rows))),
-  );
+/** `parity` is 0 for this workgroup's first tile, and flips with each one. */
+function eachTile(
+  { builder, group }: Thread,
+  spec: Bound<WgmmaSpec>,
+  visit: (origin: Point, parity: Value) => void,
+): void {
+  const parity = builder.variable(builder.index(0));
+  builder.loop(group.div(spec.cluster), spec.tiles.counts.tiles, spec.clusters, (tile) => {
+    visit(moved(tileOrigin(spec.tiles, tile), 1, group.rem(spec.cluster).mul(spec.rows)), parity);
+    parity.set(parity.xor(1));
+  });
 }
 
 function produce(thread: Thread, spec: Bound<WgmmaSpec>, ring: Ring): void {
@@ -224,7 +221,13 @@ function produce(thread: Thread, spec: Bound<WgmmaSpec>, ring: Ring): void {
   });
 }
 
-function consume(thread: Thread, spec: Bound<WgmmaSpec>, ring: Ring, consumer: Value): void {
+function consume(
+  thread: Thread,
+  spec: Bound<WgmmaSpec>,
+  ring: Ring,
+  consumer: Value,
+  handover: Handover | undefined,
+): void {
   const { builder, id } = thread;
   const { rows, columns, consumers, cluster, tiles, transposed } = spec;
   const gpu = new Instructions(builder);
@@ -237,7 +240,7 @@ function consume(thread: Thread, spec: Bound<WgmmaSpec>, ring: Ring, consumer: V
     gpu.arrive(ring.empty(previous), isDue.and(lane.lt(cluster)), cluster > 1 ? lane : undefined);
   const always = builder.constant('bool', 1);
 
-  eachTile(thread, spec, ([batch, row, column]) => {
+  eachTile(thread, spec, ([batch, row, column], parity) => {
     const accumulator = new Accumulator(builder, tiles, 1, width / 8);
     accumulator.eachChunk((start, end) => {
       builder.loop(start, end, 1, (stage) => {
@@ -273,6 +276,10 @@ function consume(thread: Thread, spec: Bound<WgmmaSpec>, ring: Ring, consumer: V
       release(always);
     });
     const warpTop = top.add(id.rem(WARPGROUP).div(WARP).mul(16));
-    accumulator.store([batch, row.add(warpTop), column.add(left)], lane);
+    if (handover) {
+      gpu.waitBarrier(handover.drained, parity.xor(1));
+      handover.tile.fill(accumulator, warpTop, left, lane);
+      gpu.arrive(handover.filled, always);
+    } else storeFragments(tiles, accumulator, [batch, row.add(warpTop), column.add(left)], lane);
   });
 }
