@@ -31,7 +31,7 @@ export class CudaDevice implements Device<CudaBuffer, CudaRoutine> {
   readonly copyHost: CopyHost;
   readonly #driver: Driver;
   readonly #card: Card;
-  
+
   readonly #cublasPath: string | undefined;
   #session: Awaitable<Session> | undefined;
   #cublas: Promise<Cublas> | undefined;

@@ -19,7 +19,10 @@ export async function openCudaFrom(library: string, options: OpenOptions = {}): 
   const driver = await Driver.load(library);
   const [copyHost, cublas] = await Promise.all([openCopier(options), findCublas(driver.version)]);
   const length = driver.query('cuDeviceGetCount');
-  return Array.from({ length }, (_, ordinal) => new CudaDevice(driver, describeCard(driver, ordinal), copyHost, cublas));
+  return Array.from(
+    { length },
+    (_, ordinal) => new CudaDevice(driver, describeCard(driver, ordinal), copyHost, cublas),
+  );
 }
 
 /** Its threads start with the first large copy, and stop when it is collected. */

@@ -110,7 +110,12 @@ class Channel {
     for (let start = 0; start < total; start += chunkBytes) {
       const [slot, bytes] = [this.#nextSlot, Math.min(chunkBytes, total - start)];
       this.#nextSlot = (slot + 1) % SLOTS;
-      chunks.push({ start, slot, host: partOf(host, start, bytes), staged: partOf(this.#memory, slot * SLOT_BYTES, bytes) });
+      chunks.push({
+        start,
+        slot,
+        host: partOf(host, start, bytes),
+        staged: partOf(this.#memory, slot * SLOT_BYTES, bytes),
+      });
     }
     return chunks;
   }
@@ -135,19 +140,30 @@ export class Transfers {
     return new Transfers(context, queue, copyHost, memory, streams);
   }
 
-  private constructor(context: Context, queue: Queue, copyHost: CopyHost, memory: HostBuffer, streams: readonly number[]) {
+  private constructor(
+    context: Context,
+    queue: Queue,
+    copyHost: CopyHost,
+    memory: HostBuffer,
+    streams: readonly number[],
+  ) {
     this.#context = context;
     this.#queue = queue;
     this.#copyHost = copyHost;
     this.#memory = memory;
     const bytes = SLOTS * SLOT_BYTES;
-    [this.#uploads, this.#downloads] = streams.map((stream, at) => new Channel(context, stream, partOf(memory, at * bytes, bytes)));
+    [this.#uploads, this.#downloads] = streams.map(
+      (stream, at) => new Channel(context, stream, partOf(memory, at * bytes, bytes)),
+    );
   }
 
   write(buffer: CudaBuffer, source: HostBuffer): Awaitable<void> {
     const [context, queue, channel] = [this.#context, this.#queue, this.#uploads];
     const send = (start: number, from: HostBuffer, stream: number): void =>
-      context.check(context.api.cuMemcpyHtoDAsync_v2(buffer.address + start, addressOf(from), from.byteLength, stream), 'cuMemcpyHtoDAsync_v2');
+      context.check(
+        context.api.cuMemcpyHtoDAsync_v2(buffer.address + start, addressOf(from), from.byteLength, stream),
+        'cuMemcpyHtoDAsync_v2',
+      );
     queue.flush();
     if (source.byteLength <= INLINE_BYTES) {
       buffer.lastUse = ++queue.issued;
@@ -180,7 +196,10 @@ export class Transfers {
     const stream = isBrief ? context.stream : channel.stream;
     const fetch = (chunk: Chunk): void => {
       const { start, staged } = chunk;
-      context.check(context.api.cuMemcpyDtoHAsync_v2(staged.address, buffer.address + start, staged.byteLength, stream), 'cuMemcpyDtoHAsync_v2');
+      context.check(
+        context.api.cuMemcpyDtoHAsync_v2(staged.address, buffer.address + start, staged.byteLength, stream),
+        'cuMemcpyDtoHAsync_v2',
+      );
       channel.queued(chunk, stream);
     };
     const received = channel.run(target, isBrief ? undefined : context.mark(context.stream), (chunks) => {
