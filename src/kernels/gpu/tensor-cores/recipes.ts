@@ -30,6 +30,8 @@ const CLOCKS = { launch: 3500, packStart: 3000, tileStart: 1500, perOutput: 0.3 
 const PER_CLOCK = { cacheBytes: 48, memoryBytes: 11 } as const;
 /** The share of the peak rate that each kind of kernel reaches. */
 const EFFICIENCY = { fma: 0.6, mma: 0.55, wgmma: 0.8 } as const;
+/** Packing gives whole lines to a workgroup, so a few long lines leave most of the card idle. */
+const MIN_STRIP_LINES = 4;
 /** The most sums that one thread can hold, beside what else it needs. */
 const MAX_SUMS = 192;
 
@@ -160,12 +162,15 @@ function packClocks(
   target: CudaTarget,
 ): number {
   const fresh = [a, b].filter((source, operand) => !direct[operand] && !step.inputs[source.input].reused);
-  const bytes = fresh.reduce((total, source) => total + bytesOf(source) + packingOf(source, method).bytes, 0);
+  const moving = fresh.map((source) => {
+    const strips = source.isImage ? Infinity : (sizeOf(source.batch) * source.lines) / MIN_STRIP_LINES;
+    const bytes = bytesOf(source) + packingOf(source, method).bytes;
+    return bytes / (PER_CLOCK.memoryBytes * Math.min(strips, target.computeUnits));
+  });
   const launches = method === 'halves' ? Math.min(1, fresh.length) : 2 + Number(b.isImage);
-  return (
-    launches * CLOCKS.launch +
-    Math.sign(fresh.length) * CLOCKS.packStart +
-    bytes / (PER_CLOCK.memoryBytes * target.computeUnits)
+  return moving.reduce(
+    (total, clocks) => total + clocks,
+    launches * CLOCKS.launch + Math.sign(fresh.length) * CLOCKS.packStart,
   );
 }
 
