@@ -71,7 +71,7 @@ export function packedHalves(source: Source, method: Method, buffer: number): Ha
 /** The input itself, if the copy engine can read it. */
 export function directHalves(source: Source, method: Method): Halves | undefined {
   const { batch, lines, length, offset, strides } = source;
-  if (method !== 'halves' || source.isImage || source.segments > 1) return undefined;
+  if (method !== 'halves' || source.isImage || source.segments > 1 || source.lineShape.length > 1) return undefined;
   const [lineStride, , kStride] = strides.slice(-3);
   const walk = collapseAxes(batch, [strides.slice(0, -3)]);
   const isTransposed = kStride !== 1;

@@ -78,7 +78,7 @@ export function packLaunch(jobs: readonly PackJob[], method: Method, target: Gpu
 
 function arrange(source: Source, pieces: number, target: GpuTarget): Arrangement {
   const [lineStride, , kStride] = source.strides.slice(-3).map(Math.abs);
-  if (lineStride !== 1 || kStride === 1) {
+  if (lineStride === 0 || lineStride >= kStride) {
     const kThreads = Math.min(Math.max(ceilPowerOfTwo(pieces / 2), SPLIT_PIECES), WORKGROUP_SIZE);
     return { linesPerThread: 1, kThreads, neighbours: 1, lanes: alignmentOf(PIECE, [source.length]) };
   }
@@ -99,7 +99,7 @@ function operandSpec({ source, from, to }: PackJob, method: Method, target: GpuT
   const arrangement = arrange(source, segments * piecesPerSegment, target);
   const { linesPerThread, kThreads, lanes } = arrangement;
   const strips = ceilDivide(lines, (linesPerThread * WORKGROUP_SIZE) / kThreads);
-  const domain = new Domain([batch, [lines], [segments], [length]]);
+  const domain = new Domain([batch, source.lineShape, [segments], [length]]);
   const sizeOrOne = (value: number): ValueSlot => (value === 1 ? fixed(1) : size(value));
   return {
     ...arrangement,

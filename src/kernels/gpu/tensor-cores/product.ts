@@ -11,17 +11,20 @@ import { contiguous, type Layout } from '../../../core/layout.ts';
 import { ceilDivide, type Shape, sizeOf } from '../../../core/shape.ts';
 import type { ConvStep, Formula, MatmulStep, Precision, View } from '../../../graph/step.ts';
 
+import { overhangs } from '../window.ts';
+
 export type Method = 'halves' | 'rounded' | 'split';
 
 /** Kernels move 64 halves of each line at a time, a stage: 64 k, or when split, 32 high parts and then their low parts. */
 export const STAGE_HALVES = 64;
 export const STAGE_BYTES = 2 * STAGE_HALVES;
 
-/** A view over [...batch, lines, segments, length]. Each segment of k is padded to whole stages. */
+/** A view over [...batch, ...lineShape, segments, length]. Each segment of k is padded to whole stages. */
 export interface Source extends View {
   readonly dtype: DType;
   /** Empty when every product of the batch shares it. */
   readonly batch: Shape;
+  readonly lineShape: Shape;
   readonly lines: number;
   readonly segments: number;
   readonly length: number;
@@ -79,6 +82,7 @@ function matmulProduct({ batch, m, n, k, a, b, epilogue }: MatmulStep, dtype: DT
       strides,
       dtype,
       batch: isShared ? [] : batch,
+      lineShape: [lines],
       lines,
       segments: 1,
       length: k,
@@ -111,27 +115,44 @@ function convProduct(step: ConvStep, dtype: DType): Omit<Product, 'step' | 'meth
     input: step.filter,
     strides: [channels * taps, 1, taps],
     batch: [],
+    lineShape: [filters],
     lines: filters,
     segments: taps,
     isImage: false,
     scaleStrides: [1, 0, 0, 0],
   };
-  const b: Source = {
+  const image: Source = {
     ...common,
     input: step.image,
     strides: [channels * pixels, 1, 0, pixels],
     batch: [images],
+    lineShape: [pixels],
     lines: pixels,
     segments: 1,
     isImage: true,
     scaleStrides: [0, 1, 0, 0],
   };
-  const filtersFirst = ([image, filter, ...rest]: readonly number[]): number[] => [filter, image, ...rest];
+  const { stride } = step.window;
+  const lineShape = [images, outputHeight, outputWidth];
+  // Windows of one pixel share nothing, so each is a plain line with its own scale.
+  const b: Source =
+    taps > 1 || [0, 1].some((axis) => overhangs(step, axis))
+      ? image
+      : {
+          ...image,
+          strides: [channels * pixels, stride[0] * width, stride[1], 0, pixels],
+          batch: [],
+          lineShape,
+          lines: images * columnRun,
+          isImage: false,
+          scaleStrides: [0, ...contiguous(lineShape).strides],
+        };
+  const filtersFirst = ([first, second, ...rest]: readonly number[]): number[] => [second, first, ...rest];
   const epilogue = step.epilogue.map((term) =>
     'strides' in term ? { ...term, strides: filtersFirst(term.strides) } : term,
   );
   const target = { strides: filtersFirst(contiguous(step.outputShape).strides), offset: 0 };
-  const dimensions = [[], [filters], [images, outputHeight, outputWidth]];
+  const dimensions = [[], [filters], lineShape];
   return {
     a,
     b,

@@ -27,8 +27,8 @@ function matrixMap(
 }
 
 /** Where the first and last windows' corners lie from the image's own corners, as [x, y]. */
-function windowsOf({ step }: Product): TensorMap['windows'] {
-  if (step.kind !== 'conv') return undefined;
+function windowsOf({ step, b }: Product): TensorMap['windows'] {
+  if (step.kind !== 'conv' || !b.isImage) return undefined;
   const { padding, stride } = step.window;
   const last = (axis: number): number => (step.outputShape[2 + axis] - 1) * stride[axis] - padding[axis];
   const upper = [1, 0].map((axis) => last(axis) - (step.imageShape[2 + axis] - 1));
@@ -46,7 +46,7 @@ export function fitsCopyEngine(product: Product): boolean {
 }
 
 function imageMap(product: Product, { buffer, pitch, batchPitch }: Halves, pixels: number): TensorMap | undefined {
-  if (product.step.kind !== 'conv') return undefined;
+  if (product.step.kind !== 'conv' || !product.b.isImage) return undefined;
   const [images, , height, width] = product.step.imageShape;
   const byteStrides = [2 * pitch, 2 * pitch * width, 2 * batchPitch];
   const sizes = [pitch, width, height, images];

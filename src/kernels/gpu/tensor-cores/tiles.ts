@@ -83,7 +83,7 @@ export function tilesSpec(product: PlacedProduct, rows: number, columns: number,
     },
     batched: [fixed(Number(halves[0].batches > 1)), fixed(Number(halves[1].batches > 1))],
     window:
-      step.kind === 'conv'
+      step.kind === 'conv' && b.isImage
         ? {
             size: pair(step.window.size),
             stride: pair(step.window.stride),
