@@ -9,6 +9,8 @@ import { type Assembler, VECTOR_BYTES } from './assembler.ts';
 export const LOWEST_BUFFER_ADDRESS = 1 << 20;
 
 const BLOCK_PARAMETER = 0;
+/** Adding this to a whole number leaves that number, in two's complement, in the double's low bits. */
+const INTEGER_SHIFTER: Operand = { id: -1, type: 'f64', lanes: 1, constant: 1.5 * 2 ** 52 };
 const ZERO_VECTOR: Operand = { id: -1, type: 'i32', lanes: 4, constant: 0 };
 
 const SCALAR_ACCESSES: Readonly<Record<ElementType, readonly [load: string, store: string]>> = {
@@ -32,10 +34,15 @@ export function readBlock(code: Assembler, position: number): Assembler {
   return code.indexed('local.get', BLOCK_PARAMETER).access('f64.load', position * Float64Array.BYTES_PER_ELEMENT);
 }
 
+/** As `readBlock`, wrapped to 32 bits. V8 makes branches of a truncation, and may move them into the innermost loop. */
+export function readInteger(code: Assembler, position: number): Assembler {
+  return readBlock(code, position).get(INTEGER_SHIFTER).op('f64.add').op('i64.reinterpret_f64').op('i32.wrap_i64');
+}
+
 /** Pushes the address, and returns the offset that is left for the instruction to add. */
 function pushAddress(code: Assembler, { memory, index, offset }: Access): number {
   const elementBytes = ELEMENT_BYTES[memory.element];
-  code.hoist(`buffer ${memory.slot}`, 'i32', () => readBlock(code, memory.slot).op('i32.trunc_sat_f64_u'));
+  code.hoist(`buffer ${memory.slot}`, 'i32', () => readInteger(code, memory.slot));
   if (index.constant === undefined) code.get(index).integer(Math.log2(elementBytes)).op('i32.shl').op('i32.add');
   const offsetBytes = (offset + (index.constant ?? 0)) * elementBytes;
   if (offsetBytes >= 0 && offsetBytes <= LOWEST_BUFFER_ADDRESS) return offsetBytes;

@@ -3,7 +3,7 @@
  * doubles: each buffer's address, then each argument. A negative task does nothing.
  */
 import { blocksOf, type Instruction, type Kernel, type Operand, operandsOf } from '../../ir/kernel.ts';
-import { emitLoad, emitStore, readBlock } from './access.ts';
+import { emitLoad, emitStore, readBlock, readInteger } from './access.ts';
 import { Assembler } from './assembler.ts';
 import { encodeModule } from './binary.ts';
 import { emitCompute } from './compute.ts';
@@ -86,8 +86,9 @@ class FunctionWriter {
         return code.set(instruction.result);
       case 'argument': {
         const { result, slot } = instruction;
-        readBlock(code, this.#kernel.buffers.length + slot);
-        if (result.type !== 'f64') code.op(result.type === 'f32' ? 'f32.demote_f64' : 'i32.trunc_sat_f64_s');
+        const read = result.type === 'f32' || result.type === 'f64' ? readBlock : readInteger;
+        read(code, this.#kernel.buffers.length + slot);
+        if (result.type === 'f32') code.op('f32.demote_f64');
         return code.set(result);
       }
       case 'builtin':

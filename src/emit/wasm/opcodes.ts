@@ -29,7 +29,7 @@ const PLAIN: Runs = [
   [0xbc, '', 'i32.reinterpret_f32 i64.reinterpret_f64 f32.reinterpret_i32 f64.reinterpret_i64'],
 ];
 
-const SATURATING: Runs = [[0x00, 'i32.', 'trunc_sat_f32_s _ trunc_sat_f64_s trunc_sat_f64_u']];
+const SATURATING: Runs = [[0x00, 'i32.', 'trunc_sat_f32_s _ trunc_sat_f64_s']];
 
 const SIMD: Runs = [
   [0x00, 'v128.', 'load _ _ _ _ _ _ _ load16_splat load32_splat load64_splat store const'],
