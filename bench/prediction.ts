@@ -13,7 +13,7 @@ import { drawSizes, median, rounded } from './figures.ts';
 const { values: options } = parseArgs({
   options: { device: { type: 'string', default: 'cpu' }, seed: { type: 'string', default: '1' } },
 });
-const [LEARNING_ROUNDS, SCORED_ROUNDS] = [40, 30];
+const [LEARNING_ROUNDS, SCORED_ROUNDS] = [30, 20];
 
 const cacheDir = mkdtempSync(join(tmpdir(), 'ridgepoint-prediction-'));
 const api = createRuntime({ devices: [options.device], cacheDir, tuning: 'off' });

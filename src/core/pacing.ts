@@ -82,7 +82,6 @@ export function inSequence(count: number, work: (index: number) => unknown, firs
 
 /** Drives a generator to its end, giving the event loop turns at its yields. */
 export function paced<T>(work: Generator<void, T>): Awaitable<T> {
-  
   for (;;) {
     const { done, value } = work.next();
     if (done) return value;

@@ -193,11 +193,12 @@ export class Dispatcher {
 
     const offers: Offer[] = [];
     for (const seat of this.#seatsFor(plan, demand)) {
+      const bindings: Binding[] = [];
       for (const job of jobs) {
-        job.on(seat, !deterministic);
+        bindings.push(job.on(seat, !deterministic));
         yield;
       }
-      offers.push(seatOffer(seat, plan, jobs, deterministic ? UNKNOWN_CONDITIONS : this.#conditions, !deterministic));
+      offers.push(seatOffer(seat, plan, bindings, deterministic ? UNKNOWN_CONDITIONS : this.#conditions));
     }
     const isStuck = plan.steps.some((_, step) => this.#takersOf(plan, offers, step).length === 0);
     for (const backend of this.#prospectiveBackends(offers, isStuck))

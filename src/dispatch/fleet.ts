@@ -27,8 +27,8 @@ export interface DeviceEvent {
 
 export interface FleetHooks {
   report(event: DeviceEvent): void;
-  /** Runs before new seats take work. */
-  admit(seats: readonly Seat[]): Awaitable<unknown>;
+  /** New seats have joined. */
+  seated(): void;
 }
 
 /** One kind of device, which is opened as a whole. */
@@ -212,11 +212,12 @@ export class Fleet {
         seat.openMs = performance.now() - start;
         this.#apply(seat);
       }
-      await this.#hooks.admit(seats);
+
       this.seats = [...this.seats, ...seats].sort(
         (a, b) => DEVICE_KINDS.indexOf(a.device.info.kind) - DEVICE_KINDS.indexOf(b.device.info.kind),
       );
       backend.absence = undefined;
+      this.#hooks.seated();
       backend.retryAt = Infinity;
       for (const { id } of seats) this.#hooks.report({ type: 'deviceOpened', device: id, reason: null, retryMs: null });
     } catch (error) {

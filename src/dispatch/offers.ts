@@ -58,17 +58,10 @@ function refusalOf(seat: Seat, binding: Binding, bytes: readonly number[], freeB
   return binding.job.workload.memoryBytes > room ? NO_ROOM : undefined;
 }
 
-export function seatOffer(
-  seat: Seat,
-  plan: Plan,
-  jobs: readonly Job[],
-  conditions: Conditions,
-  usesWinners: boolean,
-): Offer {
+export function seatOffer(seat: Seat, plan: Plan, bindings: readonly Binding[], conditions: Conditions): Offer {
   const { info } = seat.device;
   const chip = conditions.chips[info.chip];
-  const quotes = jobs.map((job, step): Quote => {
-    const binding = job.on(seat, usesWinners);
+  const quotes = bindings.map((binding, step): Quote => {
     const { inputs, output } = plan.steps[step];
     const bytes = [output, ...inputs].map((buffer) => plan.bytes[buffer]);
     return { binding, ms: binding.expectedMs, refusal: refusalOf(seat, binding, bytes, chip?.freeBytes ?? Infinity) };

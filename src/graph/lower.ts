@@ -221,7 +221,8 @@ class Lowering {
     const [a, b] = operands.map(({ content, frame }): View => {
       const { node, layout } = content as Content & { kind: 'load' };
       // A packed copy of one part of a tensor would be no use to the next slice of it.
-      const isWhole = sizeOf(frame.domain.filter((_, axis) => layout.strides[axis] !== 0)) >= sizeOf(this.#sketches[node].shape);
+      const isWhole =
+        sizeOf(frame.domain.filter((_, axis) => layout.strides[axis] !== 0)) >= sizeOf(this.#sketches[node].shape);
       return { input: isWhole ? this.#operand(node) : this.#input(node), ...layout };
     });
     return this.#matmul(shape, operands[0].frame.domain[shape.length - 1], a, b, epilogue());

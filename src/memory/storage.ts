@@ -48,7 +48,9 @@ export class Residence {
 
   /** Drops the oldest forms past the limit, unless work other than the caller's may be using them. */
   makeRoomForForm(space: Space, needed: readonly { readonly key: string }[]): void {
-    const forms = this.copies.filter(({ block, form }) => block.space === space && form !== undefined && !needed.some(({ key }) => key === form));
+    const forms = this.copies.filter(
+      ({ block, form }) => block.space === space && form !== undefined && !needed.some(({ key }) => key === form),
+    );
     const stale = this.locks > 1 ? [] : forms.slice(0, Math.max(0, forms.length + 1 - MAX_FORMS));
     for (const { block } of stale) space.release(block);
     this.copies = this.copies.filter((copy) => !stale.includes(copy));

@@ -66,7 +66,7 @@ export class Engine {
     });
     this.fleet = new Fleet(platform, this.memory, this.knowledge, {
       report: hooks.report,
-      admit: (seats) => this.tuner.admit([...this.fleet.seats, ...seats].filter((seat) => this.fleet.isAllowed(seat))),
+      seated: () => void this.#measureRivals(),
     });
     this.dispatcher = new Dispatcher(this.fleet, this.knowledge, (binding, stakeMs) =>
       this.tuner.doubt(binding, stakeMs),
@@ -96,6 +96,7 @@ export class Engine {
       await this.#closing;
       await this.tuner.load();
       await this.fleet.start();
+      await this.#measureRivals();
     })().finally(() => {
       this.#starting = undefined;
     });
@@ -106,7 +107,7 @@ export class Engine {
   async openAll(): Promise<Seat[]> {
     await this.start();
     const seats = await this.fleet.openAll();
-    for (const seat of seats) if (!seat.knowledge.profile) await this.tuner.profile(seat, 'quick');
+    await this.tuner.acquaint(seats);
     return seats;
   }
 
@@ -216,6 +217,12 @@ export class Engine {
     return isSpent;
   }
 
+  /** A choice between devices should rest on measured profiles. One that opens in mid-run serves on its estimate meanwhile. */
+  #measureRivals(): Promise<void> | undefined {
+    const seats = this.fleet.seats.filter((seat) => this.fleet.isAllowed(seat));
+    return seats.length > 1 && !this.#options.deterministic ? this.tuner.acquaint(seats.toReversed()) : undefined;
+  }
+
   /** Whenever something has to be waited for, this starts over, since the graph may have changed meanwhile. */
   #advance(request: Request): Awaitable<void> {
     request.throwIfAborted();
@@ -227,7 +234,7 @@ export class Engine {
 
   #tryToRun(request: Request): Promise<unknown> | undefined {
     request.isRunning = false;
-    if (!this.fleet.isStarted || this.#closing) return this.start();
+    if (!this.fleet.isStarted || this.#starting || this.#closing) return this.start();
     if (request.needsRoom && this.activity.inFlight > 0) return this.activity.idle();
     if (this.#owesATurn()) return nextTurn();
     const roots =

@@ -52,7 +52,9 @@ function makeForm(
   memory: Memory,
   station: Station,
   storage: Storage,
-  { key, bytes, maker }: Form<Routine>, needed: readonly Form<Routine>[]): Awaitable<unknown> {
+  { key, bytes, maker }: Form<Routine>,
+  needed: readonly Form<Routine>[],
+): Awaitable<unknown> {
   const { space, device } = station;
   if (storage.residence?.find(space, key)) return undefined;
   return memory.change(storage, () => {

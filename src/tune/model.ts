@@ -3,6 +3,7 @@
  * nearest steps that have. It keeps its own errors, and states intervals from them.
  */
 import type { DType } from '../core/dtype.ts';
+import { hashOfText } from '../core/hash.ts';
 import { type Profile, rooflineMs } from './profile.ts';
 import { quantile, Samples } from './samples.ts';
 import type { Workload } from './workload.ts';
@@ -33,61 +34,94 @@ const OTHER_FAMILY_DISTANCE = 6;
 const OTHER_TRAITS_DISTANCE = 3;
 /** The bare roofline has the say of a neighbour at this distance, so far-off evidence fades into it. */
 const ROOFLINE_DISTANCE = 100;
+/** Neighbours nearer than this count about alike, which averages out their noise. */
+const NEAR_DISTANCE = 0.3;
+/** Holds the fitted slopes towards zero, as a share of all the weight. Less follows trends further, and noise too. */
+const RIDGE = 0.15;
 const CLOSE_ENOUGH = Math.log(1.25);
 
-const weightAt = (distance: number): number => 1 / (distance + 0.02) ** 2;
+const weightAt = (distance: number): number => 1 / (distance + NEAR_DISTANCE) ** 2;
 const kindOf = (traits: string): string => traits.slice(0, traits.indexOf(' '));
 
+/** An observation with what every prediction would otherwise work out again. Hashes compare faster than texts. */
 interface Point {
   readonly observation: Observation;
+  readonly key: string;
+  readonly traits: number;
+  readonly family: number;
   readonly logSizes: readonly number[];
+  profile: Profile | undefined;
+  rooflineMs: number;
+}
+
+/** The first unknown of a small symmetric positive definite system, whose last column is the right-hand side. */
+function solveFirst(rows: number[][]): number {
+  const last = rows.length;
+  for (let pivot = last - 1; pivot > 0; pivot--) {
+    for (let row = 0; row < pivot; row++) {
+      const factor = rows[row][pivot] / rows[pivot][pivot];
+      for (let column = 0; column <= last; column++) rows[row][column] -= factor * rows[pivot][column];
+    }
+  }
+  return rows[0][last] / rows[0][0];
 }
 
 export class CostModel {
   /** Natural logarithms of outcome over prediction: for new steps, and for steps with a history. */
   readonly errors = { unseen: new Samples(ERRORS_KEPT), seen: new Samples(ERRORS_KEPT) };
-  readonly #points = new Map<string, Map<string, Point>>();
+  /** By kind of step, oldest first. */
+  readonly #points = new Map<string, Point[]>();
 
   /** The latest of each kind of step, `most` in all. */
   observations(most: number): Observation[] {
     const share = Math.floor(most / this.#points.size);
-    return [...this.#points.values()].flatMap((points) =>
-      [...points.values()].slice(-share).map(({ observation }) => observation),
-    );
+    return [...this.#points.values()].flatMap((points) => points.slice(-share).map(({ observation }) => observation));
   }
 
   /** Keeps the object, so that its owner can update `ms` in place. */
   observe(observation: Observation, replaces = true): void {
-    const kind = kindOf(observation.traits);
-    const points = this.#points.get(kind) ?? new Map<string, Point>();
-    this.#points.set(kind, points);
-    const key = `${observation.traits} ${observation.sizes} ${observation.flops}`;
-    if (!replaces && points.has(key)) return;
-    points.delete(key);
-    points.set(key, { observation, logSizes: observation.sizes.map(Math.log2) });
-    if (points.size > MAX_OBSERVATIONS_PER_KIND) points.delete(points.keys().next().value as string);
+    const { traits, family, sizes, flops } = observation;
+    const points = this.#points.get(kindOf(traits)) ?? [];
+    this.#points.set(kindOf(traits), points);
+    const key = `${flops} ${sizes} ${traits}`;
+    const earlier = points.findIndex((point) => point.observation.flops === flops && point.key === key);
+    if (earlier >= 0 && !replaces) return;
+    if (earlier >= 0 || points.length >= MAX_OBSERVATIONS_PER_KIND) points.splice(Math.max(earlier, 0), 1);
+    const hashes = { traits: hashOfText(traits), family: hashOfText(family) };
+    points.push({ observation, key, ...hashes, logSizes: sizes.map(Math.log2), profile: undefined, rooflineMs: 0 });
   }
 
   hasEvidence(workload: Workload): boolean {
     return this.#points.has(kindOf(workload.traits));
   }
 
+  /** Fits a plane to the neighbours' log corrections, by weighted least squares, and reads it off at the step's sizes. */
   predictMs(profile: Profile, workload: Workload, family: string | undefined): number {
     const logSizes = workload.sizes.map(Math.log2);
-    let [weights, corrections] = [weightAt(ROOFLINE_DISTANCE), 0];
-    for (const point of this.#points.get(kindOf(workload.traits))?.values() ?? []) {
-      const { observation } = point;
-      let distance = observation.traits === workload.traits ? 0 : OTHER_TRAITS_DISTANCE;
-      if (family !== undefined && observation.family !== family) distance += OTHER_FAMILY_DISTANCE;
-      for (let axis = 0; axis < logSizes.length; axis++)
-        distance += (logSizes[axis] - (point.logSizes[axis] ?? 0)) ** 2;
+    const traits = hashOfText(workload.traits);
+    const familyHash = family === undefined ? undefined : hashOfText(family);
+    const unknowns = logSizes.length + 1;
+    const normal = Array.from({ length: unknowns }, () => new Array<number>(unknowns + 1).fill(0));
+    normal[0][0] = weightAt(ROOFLINE_DISTANCE);
+    const terms = new Array<number>(unknowns + 1).fill(1);
+    for (const point of this.#points.get(kindOf(workload.traits)) ?? []) {
+      let distance = point.traits === traits ? 0 : OTHER_TRAITS_DISTANCE;
+      if (familyHash !== undefined && point.family !== familyHash) distance += OTHER_FAMILY_DISTANCE;
+      for (let axis = 0; axis < logSizes.length; axis++) {
+        terms[axis + 1] = (point.logSizes[axis] ?? 0) - logSizes[axis];
+        distance += terms[axis + 1] * terms[axis + 1];
+      }
       const weight = weightAt(distance);
-      // Too light to matter, and the roofline is the costly part.
-      if (weight < weights / 1000) continue;
-      weights += weight;
-      corrections += weight * Math.log(observation.ms / rooflineMs(profile, observation));
+      if (weight < normal[0][0] / 1000) continue;
+      if (point.profile !== profile)
+        Object.assign(point, { profile, rooflineMs: rooflineMs(profile, point.observation) });
+      terms[unknowns] = Math.log(point.observation.ms / point.rooflineMs);
+      for (let row = 0; row < unknowns; row++) {
+        for (let column = 0; column <= unknowns; column++) normal[row][column] += weight * terms[row] * terms[column];
+      }
     }
-    return rooflineMs(profile, workload) * Math.exp(corrections / weights);
+    for (let row = 1; row < unknowns; row++) normal[row][row] += RIDGE * normal[0][0];
+    return rooflineMs(profile, workload) * Math.exp(solveFirst(normal));
   }
 
   /** Adds the uncertainty that past errors justify. */

@@ -33,6 +33,7 @@ const DEPTHS = {
 
 export type Depth = keyof typeof DEPTHS;
 
+const FAST_BYTES_PER_SECOND = 300e9;
 const LINK_BYTES = 8 * MIB;
 const QUEUED_LAUNCHES = 50;
 
@@ -81,10 +82,10 @@ async function wallTime(bench: Workbench, repeats: number, work: () => Awaitable
   return quantile(await wallTimes(bench, repeats, work), 0.5) as number;
 }
 
-async function peakFlops(bench: Workbench, dtype: DType, depth: Depth): Promise<number | undefined> {
+async function peakFlops(bench: Workbench, dtype: DType, depth: Depth, firstSize: number): Promise<number | undefined> {
   const { productMs, largestProduct, rounds } = DEPTHS[depth];
   let peak: number | undefined;
-  for (let size = bench.station.device.info.chip === 'host' ? 128 : 512; size <= largestProduct; size *= 2) {
+  for (let size = firstSize; size <= largestProduct; size *= 2) {
     const product = matmul(placeholder([size, size], dtype), placeholder([size, size], dtype));
     const ms = await bestTime(bench, await trialOf(bench, product, true), rounds);
     if (ms === undefined) break;
@@ -155,9 +156,12 @@ export async function measureProfile(bench: Workbench, memory: Memory, depth: De
   const queueMs = quantile(await roundTrips(bench, QUEUED_LAUNCHES, 4), 0.5) as number;
   const launchMs = Math.max(queueMs - roundTripMs, queueMs / 10) / QUEUED_LAUNCHES;
   const bandwidth = await bandwidths(bench, depth);
+  // Each size may cost a GPU a compile, so one with fast memory starts large.
+  const isFast = bandwidth.some(({ bytesPerSecond }) => bytesPerSecond > FAST_BYTES_PER_SECOND);
+  const firstSize = bench.station.device.info.chip === 'host' ? 128 : isFast ? 2048 : 512;
   const rates: Partial<Record<DType, number>> = {};
   for (const dtype of DEPTHS[depth].dtypes) {
-    const rate = await peakFlops(bench, dtype, depth);
+    const rate = await peakFlops(bench, dtype, depth, firstSize);
     if (rate !== undefined) rates[dtype] = rate;
   }
   if (rates.f32 === undefined || bandwidth.length === 0)

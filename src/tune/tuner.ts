@@ -77,7 +77,7 @@ export class Tuner {
   readonly #doubts = new Map<Binding, number>();
   readonly #tasks = new Set<Promise<unknown>>();
   readonly #creditedMs = new WeakMap<Station, number>();
-  readonly #profiled = new WeakSet<Station>();
+  readonly #profiling = new WeakMap<Station, Promise<unknown>>();
   #options: TuningOptions = {};
   #loaded: Promise<void> | undefined;
   #creditMs = 0;
@@ -137,32 +137,40 @@ export class Tuner {
 
     const unprofiled = stations.find((station) => station.launches > 0 && this.#needsProfile(station));
     if (unprofiled && this.#creditMs >= QUICK_PROFILE_MS) {
-      this.#inBackground(unprofiled, (bench) => this.#profile(bench, 'quick'));
+      this.#profiling.set(
+        unprofiled,
+        this.#inBackground(unprofiled, (bench) => this.#profile(bench, 'quick')),
+      );
       return;
     }
     const doubted = this.#mostDoubted(stations);
     if (doubted) {
-      this.#inBackground(doubted.station, (bench) => this.#retime(bench, doubted));
+      void this.#inBackground(doubted.station, (bench) => this.#retime(bench, doubted));
       return;
     }
     const hottest = this.#hottest(stations);
     if (!hottest || unprofiled || raceCostMs(hottest) > this.#creditMs) return;
     hottest.untunedMs = 0;
-    this.#inBackground(hottest.station, (bench) =>
+    void this.#inBackground(hottest.station, (bench) =>
       this.#race(bench, hottest, { budgetMs: this.#creditMs, isCancelled: () => !this.#isOn }),
     );
   }
 
-  /** With a choice of devices to make, each has to have been measured. */
-  async admit(stations: readonly Station[]): Promise<void> {
-    if (stations.length < 2 || this.#options.deterministic) return;
-    const unknown = stations.filter((station) => !station.knowledge.profile && !this.#profiled.has(station));
-    for (const station of unknown) await this.profile(station, 'quick').catch(() => {});
+  /** Measures those that have no profile, once. A failure leaves the estimate standing. */
+  async acquaint(stations: readonly Station[]): Promise<void> {
+    for (const station of stations.filter(({ knowledge }) => !knowledge.profile)) {
+      await (this.#profiling.get(station) ?? this.profile(station, 'quick')).catch(() => {});
+    }
   }
 
-  /** In one piece: waiting for a pause before each of its many timings could take as many long evaluations. */
   profile(station: Station, depth: Depth): Promise<void> {
-    return this.#onBench(station, Infinity, (bench) => bench.undisturbed(() => this.#profile(bench, depth)));
+    // The host is measured in one piece: waiting for a pause before each timing could take as many long evaluations.
+    const isHost = station.device.info.chip === 'host';
+    const done = this.#onBench(station, Infinity, (bench) =>
+      isHost ? bench.undisturbed(() => this.#profile(bench, depth)) : this.#profile(bench, depth),
+    );
+    this.#profiling.set(station, done);
+    return done;
   }
 
   /** Races now, whatever the options say, and returns the winner's time. */
@@ -191,7 +199,7 @@ export class Tuner {
   }
 
   #needsProfile(station: Station): boolean {
-    return !this.#profiled.has(station) && Date.now() - (station.knowledge.profile?.measuredAt ?? 0) > STALE_MS;
+    return !this.#profiling.has(station) && Date.now() - (station.knowledge.profile?.measuredAt ?? 0) > STALE_MS;
   }
 
   #hottest(stations: readonly Station[]): Binding | undefined {
@@ -232,7 +240,7 @@ export class Tuner {
 
   async #profile(bench: Workbench, depth: Depth): Promise<void> {
     const { station } = bench;
-    this.#profiled.add(station);
+
     const { measureProfile } = await import('./probe.ts');
     station.knowledge.profile = await measureProfile(bench, this.#workshop.memory, depth);
     this.#hooks.changed();
@@ -249,14 +257,14 @@ export class Tuner {
     }
   }
 
-  #inBackground(station: Station, work: (bench: Workbench) => Promise<unknown>): void {
+  #inBackground(station: Station, work: (bench: Workbench) => Promise<unknown>): Promise<unknown> {
     const charged = (bench: Workbench): Promise<unknown> =>
       work(bench).finally(() => {
         this.#creditMs -= bench.spentMs + LEAST_RACE_MS / 4;
         this.backgroundMs += bench.spentMs;
       });
     // A measurement that fails must never fail a user's call.
-    this.#onBench(station, backgroundCapOf(station), charged).catch(() => {});
+    return this.#onBench(station, backgroundCapOf(station), charged).catch(() => {});
   }
 
   #onBench<T>(station: Station, capBytes: number, work: (bench: Workbench) => Promise<T>): Promise<T> {

@@ -33,10 +33,14 @@ describe('rent or buy', () => {
   });
 
   it('waits for the card when one call repays it', async () => {
-    const { api, run } = simulate({ host: { gflops: 10 } });
-    await run(() => api.ones([256, 256]).matmul(api.ones([256, 256])));
+    const { api, run } = simulate();
     expect(
-      await run(() => api.ones([64, 65536]).T.T.matmul(api.ones([65536, 1]).broadcastTo([65536, 4096]))),
+      await run(() =>
+        api
+          .ones([5000, 5000])
+          .matmul(api.ones([5000, 5000]))
+          .max(),
+      ),
     ).toContain('cuda:0');
   });
 
