@@ -1,7 +1,7 @@
 /**
  * WebGPU through Dawn, beside tfjs-webgpu and jax-js. It needs Node 22 or later.
  *
- *   npm run build && npm ci --prefix bench && node bench/webgpu.ts [--warm MS] [--shrink N] [NAME_PATTERN]
+ *   npm run build && npm ci --prefix bench && node bench/webgpu.ts [--tune MS] [--shrink N] [NAME_PATTERN]
  *
  * "Resident" queues a burst of results from inputs that are on the GPU, and waits once. "Host to host" goes from typed
  * arrays to a new typed array. The libraries take turns, and their outputs are compared.
@@ -18,7 +18,7 @@ const TOLERANCE = { f32: 1e-4, f16: 5e-3 };
 
 const { values: options, positionals } = parseArgs({
   allowPositionals: true,
-  options: { warm: { type: 'string', default: '3000' }, shrink: { type: 'string', default: '1' } },
+  options: { tune: { type: 'string', default: '3000' }, shrink: { type: 'string', default: '1' } },
 });
 
 function randomData(shape: number[]): Float32Array {
@@ -75,11 +75,7 @@ async function measure(chosen: Case, dtype: 'f32' | 'f16', modes: (keyof typeof 
   const ours = await outputOf(sides[0], inputs[0]);
   for (const peer of [1, 2])
     assertClose(chosen.name, ours, await outputOf(sides[peer], inputs[peer]), TOLERANCE[dtype]);
-  // Ridgepoint tunes while it is used. That stops before the timing, so that it takes no GPU time from the peers.
-  runtime.configure({ tuning: 'auto' });
-  for (const end = performance.now() + Number(options.warm); performance.now() < end; )
-    await resident(sides[0], inputs[0]);
-  runtime.configure({ tuning: 'off' });
+  await runtime.tune(sides[0].compute(inputs[0]), { budgetMs: Number(options.tune) });
   const medians: number[][] = [];
   for (const mode of modes) {
     const times: number[][] = sides.map(() => []);

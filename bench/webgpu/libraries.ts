@@ -7,8 +7,11 @@ import type { Library } from './cases.ts';
 Object.assign(globalThis, globals);
 Object.defineProperty(globalThis, 'navigator', { value: { gpu: create(DAWN_FLAGS), userAgent: '' } });
 
-/** The host's own device is open too, as it is by default, and copies arrays in. All work is pinned to the GPU. */
-export const runtime = createRuntime({ devices: ['cpu', 'webgpu:0'] });
+/**
+ * The host's own device is open too, as it is by default, and copies arrays in. All work is pinned to the GPU. Each
+ * case is tuned before it is timed, and not in the background, where that would take GPU time from the peers.
+ */
+export const runtime = createRuntime({ devices: ['cpu', 'webgpu:0'], tuning: 'off' });
 
 export const ridgepoint =
   (dtype: 'f32' | 'f16'): Library =>
