@@ -5,7 +5,7 @@
  * `along` that, a team's members are neighbours and lanes are positions in a row. When it runs `across`, neighbours
  * and lanes are different rows. Each team serves a few positions of the block, which share the loads that they can.
  */
-import type { Term } from '../../graph/step.ts';
+import type { ReduceOp, Term } from '../../graph/step.ts';
 import type { Value } from '../../ir/value.ts';
 import { REGISTER_TYPE } from '../../ops/storage.ts';
 import { variesFrom } from '../formula.ts';
@@ -34,6 +34,8 @@ export interface ReductionSpec {
   readonly peeled: SiteSpec | undefined;
   /** For `argmax` and `argmin`: each element's position, as an index or in memory. */
   readonly positions: SiteSpec | undefined;
+  /** Whether each thread meets its elements in the order of their positions. */
+  readonly inOrder: boolean;
   /** When workgroups share rows: how many hold different rows, and where each part of a partial result goes. */
   readonly split: { readonly groups: ValueSlot; readonly partials: readonly SiteSpec[] } | undefined;
 }
@@ -46,6 +48,19 @@ interface Row {
   readonly point: Point;
   readonly live: Value;
   readonly known: Known;
+}
+
+/** As `combine`, for an element that comes after the result's and so loses ties. It takes half the comparisons. */
+function keepFirstBest(op: ReduceOp, result: Partial, element: Partial): Partial {
+  const [x, y] = [result[0], element[0]];
+  const better = op === 'argmax' ? y.gt(x) : y.lt(x);
+  const wins = x.type === 'i32' ? better : better.or(y.isNaN()).and(x.isNaN().not());
+  return element.map((part, at) => wins.select(part, result[at]));
+}
+
+/** When no element beat the identity they all equal it, and the first is the best. */
+function answerOf({ op, dtype }: ReduceTerm, [value, position]: Partial): Value {
+  return position ? position.eq(identityOf(op, dtype)[1]).select(0, position) : value;
 }
 
 class Reducer {
@@ -90,7 +105,7 @@ class Reducer {
           this.#storePartials(split.partials, results);
           return;
         }
-        for (const [at, { known }] of this.#rows.entries()) known.set(position, results[at].at(-1) as Value);
+        for (const [at, { known }] of this.#rows.entries()) known.set(position, answerOf(term, results[at]));
       } else if (!varies[position]) {
         for (const { point, known } of this.#rows) termAt(epilogue, position, point, outer.lanes, known);
       }
@@ -106,7 +121,7 @@ class Reducer {
   }
 
   #reduce({ op, args: [reduced] }: ReduceTerm): Partial[] {
-    const { epilogue, outer, fused, positions } = this.#spec;
+    const { epilogue, outer, fused, positions, inOrder } = this.#spec;
     const { builder } = this.#part;
     const term = epilogue.terms[reduced];
     const identity = identityOf(op, term.dtype).map((value, part) =>
@@ -123,6 +138,7 @@ class Reducer {
       }
       const element = [compute(reduced)];
       if (positions) element.push((positions.memory ? loadAt : positionsAt)(positions, point, lanes));
+      if (inOrder) return keepFirstBest(op, result, element);
       return combine(op, result, slot.lanes === 1 ? element : combineAll(op, scalarsOf(element)));
     };
     const own = this.#sweep.fold(

@@ -2,7 +2,7 @@
 import { BYTES, isFloat } from '../../core/dtype.ts';
 import { collapseAxes, contiguous, type Layout } from '../../core/layout.ts';
 import { ceilDivide, roundUp, type Shape, sizeOf } from '../../core/shape.ts';
-import type { Formula, View } from '../../graph/step.ts';
+import type { Formula, Term, View } from '../../graph/step.ts';
 import { type BufferSlot, fixed, inputBuffer, size } from '../launch.ts';
 import type { Launch } from '../program.ts';
 import { tracksPosition } from '../reducer.ts';
@@ -64,6 +64,10 @@ export type ReductionSchedule = {
   resident: boolean;
 };
 
+function isReduce({ kind }: Term): boolean {
+  return kind === 'reduce';
+}
+
 export function arrange(reduction: Reduction): Arrangement {
   const { outer, inner, formula, perElement } = reduction;
   const shape = [...outer, ...inner];
@@ -78,7 +82,7 @@ export function arrange(reduction: Reduction): Arrangement {
   const across = closest >= 0 && closest < outer.length;
 
   const shares = ({ strides }: Layout, axis: number): boolean => strides[axis] === 0;
-  const single = !perElement && formula.filter(({ kind }) => kind === 'reduce').length === 1 && swept.length > 1;
+  const single = !perElement && formula.filter(isReduce).length === 1 && swept.length > 1;
   const leaderAxis = single ? outerAxes.findLast((axis) => shares(leader, axis)) : undefined;
   const otherAxis = single && !across ? outerAxes.findLast((axis) => shares(swept[1], axis)) : undefined;
   const blockAxis = leaderAxis ?? otherAxis;
@@ -190,6 +194,7 @@ export function reductionLaunch(
     items: size(items),
     peeled: peels ? domain.site(leader, undefined, access) : undefined,
     positions: tracks ? domain.site(pickAxes(reduction.positions ?? counted, order), stored, access) : undefined,
+    inOrder: tracks && across && !stored && axes[INNER].length === 1 && formula.filter(isReduce).length === 1,
     split:
       splits > 1
         ? {

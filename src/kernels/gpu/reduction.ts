@@ -151,13 +151,16 @@ function residentSchedules(arrangement: Arrangement, target: GpuTarget): Reducti
   const { vectors, items } = extentOf(arrangement, lanes, 1);
   const perVector = lanes * wordsOf(reduction);
   const span = across ? spanOf(arrangement, lanes, items, false) : 1;
-  const ideal = Math.max(1, Math.min(USUAL_HELD / perVector, (items * vectors) / residentThreads(target)));
+  const ideal = Math.max(
+    1,
+    Math.min(USUAL_HELD / perVector / (across ? 2 : 1), (items * vectors) / residentThreads(target)),
+  );
   const coalesced = across ? 1 : Math.min(MIN_TEAM, floorPowerOfTwo(vectors));
   const usual = usualWorkgroup(target);
   // A team within one subgroup needs no barrier, and the largest workgroups leave a unit nothing to overlap with.
   const distance = ({ unroll, team, workgroup }: ReductionSchedule): number =>
     Math.abs(Math.log2(unroll / ideal)) +
-    (ideal * perVector === USUAL_HELD && team * span > target.subgroupSize ? 1.1 : 0) +
+    (ideal * perVector === USUAL_HELD && !across && team > target.subgroupSize ? 1.1 : 0) +
     (workgroup > 2 * usual ? 1.1 : 0);
   return range(Math.log2(ceilPowerOfTwo(vectors)) + 1)
     .map((power) => 2 ** power)

@@ -193,8 +193,12 @@ export function* windowRecipes(step: ConvStep | PoolStep, target: GpuTarget): Ge
   const widest = alignmentOf(8, [outputs / groupsOf(step)]);
   const channels = Math.min(widest, perThread > 1 ? 8 : 2);
   const heights = [1, 2, 4, 8].filter((rows) => rows < 2 * height);
-  // Rows share more of their loads when windows overlap more.
-  const most = Math.min(step.window.stride[0] === 1 ? 8 : 2, MAX_RESULTS / channels, (4 * perThread) / channels);
+  // Rows share more of their loads when windows overlap more, but tall windows already crowd the registers.
+  const most = Math.min(
+    step.window.stride[0] > 1 ? 2 : step.window.size[0] > 3 ? 4 : 8,
+    MAX_RESULTS / channels,
+    (4 * perThread) / channels,
+  );
   const rows = heights.findLast((count) => count <= most) ?? 1;
   const options = { rows: heights, channels: [widest, Math.max(1, channels / 2)], workgroup: [128] };
   for (const schedule of around({ workgroup: usualWorkgroup(target), rows, channels }, options)) {

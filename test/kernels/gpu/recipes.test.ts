@@ -29,6 +29,11 @@ const CASES = {
   'sums one long unaligned row': [[viewed('inset', [40_003], 'f32', 'positive')], (x) => x.sum()],
   'sums rows that start anywhere': [[sample([5, 1027], 'f16')], (x) => x.sum(1)],
   'finds the best down long columns': [[sample([2501, 4], 'f32', 'ties')], (x) => x.argmax(0)],
+  'finds the first of columns that are as bad as can be': [
+    [oracle.tensor(new Array(600).fill([-Infinity, Infinity]).flat(), [600, 2])],
+    (x) => [x.argmax(0), x.argmin(0)],
+  ],
+  'finds the first NaN down columns': [[sample([300, 8], 'f16', 'edges')], (x) => x.argmin(0)],
   'finds the least of a reversed view': [[viewed('transposed', [31, 44, 3], 'f64', 'special')], (x) => x.argmin()],
   'normalises rows': [[sample([7, 300]), sample([300])], (x, weight) => x.layerNorm({ weight })],
   'normalises odd rows': [[sample([3, 1027], 'bf16')], (x) => x.softmax()],
