@@ -69,6 +69,8 @@ export interface Sums {
   readonly pitch: Value;
   /** How far apart strips lie, per row. It is the pitch, or 0 where each strip is used up before the next. */
   readonly stripPitch: Value;
+  /** For sums that are not padded: the live lanes of the last vector, given the columns left at the right edge. */
+  lastCount?(live?: Value): Value | undefined;
 }
 
 export interface BlockWork {
@@ -108,7 +110,16 @@ function tiledColumns(columns: Value, tiling: Tiling): Value {
 
 /** Shares the rows of a strip among the whole tiles across a block. */
 export function rowsAheadFor(tile: Tile, columns: number): number {
-  return Math.min(MAX_ROWS_AHEAD, ceilDivide(tile.rows, Math.floor(columns / widthOf(tile))));
+  return Math.min(MAX_ROWS_AHEAD, tile.rows, ceilDivide(tile.rows, Math.floor(columns / widthOf(tile))));
+}
+
+/** The `count` rows that the tile at `column` prefetches, counted from its own first. */
+export function rowsAheadAt(tile: Tile, column: Value, count: number): Value[] {
+  const first = column
+    .div(widthOf(tile))
+    .mul(count)
+    .min(tile.rows - count);
+  return range(count).map((below) => first.add(tile.rows + below));
 }
 
 /** How many lines a turn has to prefetch for `rows` to cover a panel of B between them. */
@@ -123,27 +134,32 @@ function optionsFor(work: BlockWork, tile: Tile, row: Value, column: Value): Til
     const chains = work.chainsEdges && tile.rows * tile.vectors <= MAX_CHAINED_SUMS ? 2 : 1;
     return { unroll: chains, chains };
   }
-  const first = column
-    .div(widthOf(tiling))
-    .mul(rowsAhead)
-    .min(tiling.rows - rowsAhead);
   return {
     unroll: work.unroll ?? UNROLL,
     ahead: work.lookahead?.(row.div(tiling.rows), column),
-    rowsAhead: range(rowsAhead).map((below) => first.add(tiling.rows + below)),
+    rowsAhead: rowsAheadAt(tiling, column, rowsAhead),
   };
 }
 
-function storeSums({ sums, continues, tiling }: BlockWork, corner: Value, tile: Variable[][]): void {
+function storeSums({ sums, continues, tiling }: BlockWork, corner: Value, tile: Variable[][], live?: Value): void {
   const { builder } = corner;
   const { lanes } = tiling;
+  const lastCount = sums.lastCount?.(live);
   const places = addressesAlong(corner, sums.pitch, tile.length).flatMap(({ index, offset }, row) =>
-    tile[row].map((sum, vector) => ({ sum, index, offset: offset + vector * lanes })),
+    tile[row].map((sum, vector) => ({
+      sum,
+      index,
+      access: {
+        lanes,
+        offset: offset + vector * lanes,
+        count: vector === tile[row].length - 1 ? lastCount : undefined,
+      },
+    })),
   );
   builder.branch(continues, () => {
-    for (const { sum, index, offset } of places) sum.set(sum.add(builder.load(sums.memory, index, { lanes, offset })));
+    for (const { sum, index, access } of places) sum.set(sum.add(builder.load(sums.memory, index, access)));
   });
-  for (const { sum, index, offset } of places) builder.store(sums.memory, index, sum, { offset });
+  for (const { sum, index, access } of places) builder.store(sums.memory, index, sum, access);
 }
 
 function multiplyStrip(work: BlockWork, row: Value, rows: number, a: Matrix, start: Value): void {
@@ -159,7 +175,7 @@ function multiplyStrip(work: BlockWork, row: Value, rows: number, a: Matrix, sta
     }
     const tile = multiplyTile({ rows, vectors, lanes }, a, work.panelAt(column, live), depth, options);
     if (work.takeTile) work.takeTile(row, column, tile, live);
-    else storeSums(work, start.add(column), tile);
+    else storeSums(work, start.add(column), tile, live);
   };
   // An edge as wide as a tile is there for its partial last vector.
   const isStrict = tiling.edgeVectors === tiling.vectors;

@@ -5,12 +5,13 @@ import { ELEMENT_BYTES } from '../../../ir/kernel.ts';
 import type { Value } from '../../../ir/value.ts';
 import type { Bound, BufferSlot, ValueSlot } from '../../launch.ts';
 import { coordinatesOf } from '../cursor.ts';
+import type { Sums } from './block.ts';
 import { type BlockWork, multiplyBlock, type Private, type Staging, UNROLL } from './block.ts';
 import { copyBlock, matrixFrom, type Panels, plainPanels, scratchMatrix } from './copy.ts';
 import { type EpilogueSpec, Outlet, prefetchTile } from './epilogue.ts';
 import type { Tile } from './microkernel.ts';
 import { LINE_BYTES } from './microkernel.ts';
-import { matrixAt, type OperandSpec } from './product.ts';
+import { addressOf, matrixAt, type OperandSpec } from './product.ts';
 import { forEachItem, type Items } from './tasks.ts';
 import { type Tiling, widthOf } from './tiles.ts';
 
@@ -24,6 +25,17 @@ export type SourceSpec =
     }
   | { readonly kind: 'packed'; readonly operand: OperandSpec; readonly panels: Private }
   | { readonly kind: 'prepacked'; readonly memory: BufferSlot };
+
+/** Where sums wait between chunks. */
+export type SumsSpec =
+  | { readonly kind: 'output' }
+  | (Private & {
+      readonly kind: 'scratch';
+      readonly pitch: ValueSlot;
+      readonly stripPitch: ValueSlot;
+      /** 1 if sums outlive the launch, and so belong to their block; 0 if they belong to the thread. */
+      readonly carried: ValueSlot;
+    });
 
 export interface BlockedSpec {
   /** The blocks and the part of the depth that this launch covers. */
@@ -48,12 +60,7 @@ export interface BlockedSpec {
   readonly a: OperandSpec;
   readonly staging?: Staging;
   readonly b: SourceSpec;
-  readonly sums: Private & {
-    readonly pitch: ValueSlot;
-    readonly stripPitch: ValueSlot;
-    /** 1 if sums outlive the launch, and so belong to their block; 0 if they belong to the thread. */
-    readonly carried: ValueSlot;
-  };
+  readonly sums: SumsSpec;
   /** Where the output is contiguous down the columns: room for the sums transposed. */
   readonly turned?: Private & { readonly pitch: ValueSlot };
   readonly epilogue: EpilogueSpec;
@@ -129,8 +136,25 @@ function nextChunk(spec: Bound<BlockedSpec>, corner: Value[], rows: Value): Bloc
   };
 }
 
+function sumsOf(spec: Bound<BlockedSpec>, item: Value, corner: readonly Value[]): Sums {
+  const { sums, epilogue } = spec;
+  if (sums.kind === 'output') {
+    const pitch = epilogue.layout.strides[corner.length - 2];
+    return {
+      memory: epilogue.memory,
+      start: addressOf(epilogue.layout, corner),
+      pitch,
+      stripPitch: pitch,
+      lastCount: (live) => lastCount(spec, live),
+    };
+  }
+  const thread = item.builder.builtin('thread');
+  return { ...sums, start: thread.add(item.sub(thread).mul(sums.carried)).mul(sums.length) };
+}
+
 export function blockedProduct(builder: Builder, spec: Bound<BlockedSpec>): void {
   const { pass, tiling, whole, block, turned, cold, streaming } = spec;
+  const areSumsFinal = spec.sums.kind === 'output' && spec.epilogue.formula.terms.at(-1)?.kind === 'anchor';
   const thread = builder.builtin('thread');
   const [rowAxis, columnAxis] = [spec.grid.length - 2, spec.grid.length - 1];
   forEachItem(builder, pass.items, builder.builtin('groupX'), (item) => {
@@ -138,8 +162,7 @@ export function blockedProduct(builder: Builder, spec: Bound<BlockedSpec>): void
     const batch = place.slice(0, rowAxis);
     const [top, left] = [place[rowAxis].mul(block.m), place[columnAxis].mul(block.n)];
     const [rows, columns] = [whole.m.sub(top).min(block.m), whole.n.sub(left).min(block.n)];
-    const owner = thread.add(item.sub(thread).mul(spec.sums.carried));
-    const sums = { ...spec.sums, start: owner.mul(spec.sums.length) };
+    const sums = sumsOf(spec, item, [...batch, top, left]);
     const outlet = Outlet.at(spec.epilogue, [...batch, top, left]);
 
     builder.loop(pass.from, pass.to, block.k, (from) => {
@@ -175,7 +198,7 @@ export function blockedProduct(builder: Builder, spec: Bound<BlockedSpec>): void
         lookahead: cold.linesOfB > 0 ? nextChunk(spec, [...batch, from, left], rows) : undefined,
         beforeTile: cold.output ? prefetchOutput : undefined,
         takeTile: spec.writesTiles ? writeTile : undefined,
-        afterStrip: turned || spec.writesTiles ? undefined : writeStrip,
+        afterStrip: turned || spec.writesTiles || areSumsFinal ? undefined : writeStrip,
       });
     });
 

@@ -4,7 +4,8 @@
  * its rows are contiguous. Each chunk is summed from zero and then added on, which also keeps rounding errors small.
  *
  * Tasks have to be short, and blocks large to repay their packing. So a deep product takes several launches, each over a
- * part of the depth, and the sums of a wave of blocks wait in scratch between them.
+ * part of the depth, and sums wait between them: in the output if it can hold them, and otherwise in scratch, a wave of
+ * blocks at a time.
  */
 
 import { BYTES } from '../../../core/dtype.ts';
@@ -40,6 +41,7 @@ export interface Blocking {
   readonly source: SourceSpec['kind'];
   /** Whether to copy A even if it could be read where it lies. */
   readonly stagesA: boolean;
+
   /** Whether to prefetch what is too large for the core's caches. */
   readonly prefetches: boolean;
   /** With it, the launches do nothing unless this flag is raised. */
@@ -165,6 +167,7 @@ export function blockedLaunches(
   const depth = evenPart(k, blocking.depth, Math.min(blocking.depth, lanes));
   const chunks = ceilDivide(k, depth);
   const turns = isTurned(product);
+  const fitsOutput = product.output.memory.element === type && columnStride(product.output) === 1;
 
   const cycles = blockCycles(product, blocking, target);
   const allCycles = sizeOf(batch) * cycles(m, n);
@@ -186,17 +189,18 @@ export function blockedLaunches(
   const passDepth = depth * evenPart(chunks, (chunks * MAX_TASK_CYCLES) / block.cycles);
   const carried = passDepth < k;
 
+  const sumsInOutput = carried && fitsOutput;
   const pitch = pitchFor(block.columns);
   const keepsBlock = chunks > 1 || turns;
   const sumsLength = (keepsBlock ? block.rows : tile.rows) * pitch;
   const threads = Math.min(blocks, threadsFor(allCycles, target));
-  const wave = carried ? evenPart(blocks, WAVE_BYTES / (sumsLength * bytes), threads) : blocks;
+  const wave = carried && !sumsInOutput ? evenPart(blocks, WAVE_BYTES / (sumsLength * bytes), threads) : blocks;
 
   const operand = operandSpec(product.b, dtype);
   const epilogue = epilogueSpec(product.output, target);
   const isBrief = epilogueCost(product.output.epilogue) <= MAX_INLINE_COST && epilogue.lanes === lanes;
   const writesTiles = chunks === 1 && isBrief && !turns;
-  const hasPartialVector = (source === 'inPlace' || writesTiles) && n % lanes !== 0;
+  const hasPartialVector = (source === 'inPlace' || writesTiles || sumsInOutput) && n % lanes !== 0;
   const sourceSpec = (): SourceSpec => {
     if (source === 'inPlace')
       return {
@@ -221,12 +225,15 @@ export function blockedLaunches(
     a: operandSpec(product.a, dtype),
     staging: blocking.stagesA ? stagingFor(workspace, arithmetic, block.rows, depth, threads) : undefined,
     b: sourceSpec(),
-    sums: {
-      ...privateScratch(workspace, type, sumsLength, carried ? Math.min(wave, blocks) : threads),
-      pitch: size(pitch),
-      stripPitch: size(keepsBlock ? pitch : 0),
-      carried: size(Number(carried)),
-    },
+    sums: sumsInOutput
+      ? { kind: 'output' }
+      : {
+          kind: 'scratch',
+          ...privateScratch(workspace, type, sumsLength, carried ? Math.min(wave, blocks) : threads),
+          pitch: size(pitch),
+          stripPitch: size(keepsBlock ? pitch : 0),
+          carried: size(Number(carried)),
+        },
     turned: turns
       ? { ...privateScratch(workspace, type, block.columns * turnedPitch, threads), pitch: size(turnedPitch) }
       : undefined,

@@ -157,3 +157,20 @@ export function copyBlock(source: Matrix, target: Panels, rows: Value, columns: 
   if (isTransposed) copyColumns(rows.builder, source, target, rows, columns);
   else copyRows(source, target, rows, columns);
 }
+
+/** Vectors in scratch, a stride apart. */
+interface Line {
+  readonly start: Value;
+  readonly stride: ValueLike;
+}
+
+export function loadLine(memory: Memory, { start, stride }: Line, length: number, lanes: number): Value[] {
+  const addresses = addressesAlong(start, start.builder.index(stride), length);
+  return addresses.map(({ index, offset }) => start.builder.load(memory, index, { lanes, offset }));
+}
+
+export function storeLine(memory: Memory, { start, stride }: Line, values: readonly Value[]): void {
+  for (const [at, { index, offset }] of addressesAlong(start, start.builder.index(stride), values.length).entries()) {
+    start.builder.store(memory, index, values[at], { offset });
+  }
+}

@@ -14,6 +14,7 @@ import {
   layoutSpec,
 } from '../../launch.ts';
 import type { CpuTarget } from '../../target.ts';
+import type { Span } from '../access.ts';
 import { type Address, advance, storeAlong } from '../access.ts';
 import { Cursor, type Known, lanesFor, type Vector } from '../cursor.ts';
 import { addressesAlong, at, copyBlock, forEachVector, type Matrix, matrixFrom, type Panels } from './copy.ts';
@@ -104,17 +105,17 @@ export class Outlet {
   }
 
   /** Writes `length` outputs along `axis`. `sumsAt` gives the sums that many elements on. */
-  writeEach(axis: number, length: Value, sumsAt: (first: Value, lanes: number) => Value): void {
+  writeEach(axis: number, length: Value, sumsAt: (first: Value, span: Span) => Value): void {
     const { lanes } = this.#spec;
     const known = this.#cursor.hoisted([axis], { axis, lanes });
     forEachVector(length, lanes, (first, count) => {
-      this.moved(axis, first).write({ axis, lanes, count }, sumsAt(first, lanes), known);
+      this.moved(axis, first).write({ axis, lanes, count }, sumsAt(first, { lanes, count }), known);
     });
   }
 
-  /** As `writeEach`, from contiguous sums in scratch that can be read up to a whole vector. */
+  /** As `writeEach`, from contiguous sums in memory. */
   writeRun(axis: number, length: Value, memory: Memory, start: Value): void {
-    this.writeEach(axis, length, (first, lanes) => length.builder.load(memory, start.add(first), { lanes }));
+    this.writeEach(axis, length, (first, span) => length.builder.load(memory, start.add(first), span));
   }
 
   /** Writes a block of sums with contiguous rows. Its columns run along the axis after `rowAxis`. */

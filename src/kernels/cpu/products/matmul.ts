@@ -106,7 +106,13 @@ function blockedWay(product: Product, blocking: Blocking, bias: number, target: 
   const [rows, columns] = [evenPart(m, USUAL_BLOCK_ROWS, tile.rows), evenPart(n, room, widthOf(tile))];
   return {
     family: streams ? 'matmul.streamed' : `matmul.${source}`,
-    schedule: { tile: tileName(tile), depth, cacheShare, stagesA, prefetches },
+    schedule: {
+      tile: tileName(tile),
+      depth,
+      cacheShare,
+      stagesA,
+      prefetches,
+    },
     cycles:
       (streams
         ? streamedCycles(product, target)

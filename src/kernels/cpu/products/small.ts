@@ -3,6 +3,7 @@
  * they lie and write outputs from registers. The last tile of a row steps back to end on the last column, so no access is
  * partial either.
  */
+import { BYTES } from '../../../core/dtype.ts';
 import { ceilDivide, sizeOf } from '../../../core/shape.ts';
 import type { Builder } from '../../../ir/builder.ts';
 import type { Value } from '../../../ir/value.ts';
@@ -10,6 +11,7 @@ import { type Bound, fixed, launchOf, layoutSpec, size, stride, type ValueSlot }
 import type { Launch } from '../../program.ts';
 import type { CpuTarget } from '../../target.ts';
 import { coordinatesOf, lanesFor } from '../cursor.ts';
+import { rowsAheadAt, rowsAheadFor, UNROLL } from './block.ts';
 import { matrixFrom } from './copy.ts';
 import { type EpilogueSpec, epilogueCost, epilogueSpec, Outlet } from './epilogue.ts';
 import { multiplyTile, type Tile } from './microkernel.ts';
@@ -26,7 +28,8 @@ import { evenPart, forEachItem, type Items, MAX_TASK_CYCLES, shareItems, threads
 import { MAX_STRIDED_ROWS, multiplyCycles, stepCycles, type Tiling, tilesFor, tilingOf, widthOf } from './tiles.ts';
 
 const TILE_CYCLES = 20;
-const UNROLL = 4;
+/** Shorter rows lie close enough for the processor to prefetch them by itself. */
+const MIN_PREFETCHED_DEPTH = 32;
 
 interface SmallSpec {
   readonly items: Items;
@@ -38,6 +41,8 @@ interface SmallSpec {
   readonly k: ValueSlot;
   readonly tiling: Tiling;
   readonly unroll: number;
+  /** How many rows of the next strip of A each tile prefetches. */
+  readonly rowsAhead: number;
   readonly a: OperandSpec;
   readonly b: OperandSpec;
   readonly epilogue: EpilogueSpec;
@@ -56,7 +61,11 @@ function smallProduct(builder: Builder, spec: Bound<SmallSpec>): void {
     const [a, b, outlet] = [matrixAt(spec.a, batch), matrixAt(spec.b, batch), Outlet.at(spec.epilogue, batch)];
     const multiply = (row: Value, rows: number, column: Value, vectors: number): void => {
       const unroll = rows === tiling.rows && vectors === tiling.vectors ? spec.unroll : 1;
-      const sums = multiplyTile({ rows, vectors, lanes }, matrixFrom(a, row), matrixFrom(b, 0, column), k, { unroll });
+      const rowsAhead = unroll > 1 ? rowsAheadAt(tiling, column, spec.rowsAhead) : [];
+      const sums = multiplyTile({ rows, vectors, lanes }, matrixFrom(a, row), matrixFrom(b, 0, column), k, {
+        unroll,
+        rowsAhead,
+      });
       outlet.moved(rowAxis, row).moved(columnAxis, column).writeTile(rowAxis, sums);
     };
     const strip = (row: Value, rows: number): void => {
@@ -94,6 +103,10 @@ export function smallLaunch(product: Product, tile: Tile, specialised: boolean, 
   const blockRows = evenPart(m, m / parts + tile.rows - 1, tile.rows);
   const blocks = ceilDivide(m, blockRows);
   const { items, tasks } = shareItems(sizeOf(batch) * blocks, cycles / blocks, threads);
+  const isCold =
+    columnStride(product.a) === 1 &&
+    k >= MIN_PREFETCHED_DEPTH &&
+    sizeOf(batch) * m * k * BYTES[dtype] > target.cacheBytes[1] * threads;
   const extent = specialised ? fixed : size;
   const operand = (view: Operand): OperandSpec =>
     operandSpec(view, dtype, layoutSpec(view, specialised ? fixed : stride));
@@ -106,6 +119,7 @@ export function smallLaunch(product: Product, tile: Tile, specialised: boolean, 
     k: extent(k),
     tiling: tilingOf(tile, m, n),
     unroll: specialised && k < 2 * UNROLL ? k : k < 2 * UNROLL ? 1 : UNROLL,
+    rowsAhead: isCold ? rowsAheadFor(tile, n) : 0,
     a: operand(product.a),
     b: operand(product.b),
     epilogue: epilogueSpec(product.output, target),

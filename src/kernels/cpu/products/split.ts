@@ -36,7 +36,7 @@ function addParts(builder: Builder, spec: Bound<GatherSpec>): void {
     const left = place[axis].mul(spec.run);
     const start = item.div(grid[axis]).mul(spec.n).add(left);
     const outlet = Outlet.at(spec.epilogue, [...place.slice(0, axis), left]);
-    outlet.writeEach(axis, spec.n.sub(left).min(spec.run), (first, lanes) => {
+    outlet.writeEach(axis, spec.n.sub(left).min(spec.run), (first, { lanes }) => {
       const index = start.add(first);
       const total = builder.variable(builder.load(partials, index, { lanes }));
       builder.loop(partLength, spec.allLength, partLength, (part) => {

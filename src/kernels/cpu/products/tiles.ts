@@ -54,9 +54,12 @@ export function stepCycles(tile: Tile, rows: number, columns: number, perMultipl
 /** The largest tiles that fit the registers, the usual best first. A matrix of few rows gets them all in one tile. */
 export function tilesFor(rows: number, arithmetic: Arithmetic, target: CpuTarget): Tile[] {
   const { lanes } = arithmetic;
-  // One register holds the operand that passes through, and integers need another for their product.
-  const free = target.vectorRegisters - (arithmetic.type === 'i32' ? 2 : 1);
-  const fits = (height: number, vectors: number): boolean => height * vectors + Math.min(height, vectors) <= free;
+  // One register holds the operand that passes through, and integers need another for their product. Engines with no
+  // fused multiply-add load all of a step's operands before its arithmetic.
+  const operands = (height: number, vectors: number): number =>
+    target.fusedMultiplyAdd ? Math.min(height, vectors) + (arithmetic.type === 'i32' ? 2 : 1) : height + vectors;
+  const fits = (height: number, vectors: number): boolean =>
+    height * vectors + operands(height, vectors) <= target.vectorRegisters;
   const tiles: Tile[] = [];
   const add = (height: number, vectors: number): void => {
     if (!tiles.some((tile) => tile.rows === height && tile.vectors === vectors))

@@ -2,28 +2,25 @@
 
 import type { DType } from '../../../core/dtype.ts';
 import type { Builder } from '../../../ir/builder.ts';
-import type { Memory } from '../../../ir/kernel.ts';
 import { ELEMENT_BYTES } from '../../../ir/kernel.ts';
-import type { Value, ValueLike } from '../../../ir/value.ts';
+import type { Value } from '../../../ir/value.ts';
 import type { Bound, BufferSlot, ValueSlot } from '../../launch.ts';
 import { range } from '../access.ts';
 import { coordinatesOf } from '../cursor.ts';
 import { multiplyBlock, type Private, UNROLL } from './block.ts';
-import { addressesAlong, copyBlock, type Matrix, plainPanels, scratchMatrix } from './copy.ts';
+import { copyBlock, loadLine, type Matrix, plainPanels, scratchMatrix, storeLine } from './copy.ts';
 import { type EpilogueSpec, Outlet } from './epilogue.ts';
 import { FiniteCheck } from './guard.ts';
-import type { Tile } from './microkernel.ts';
 import { LINE_BYTES } from './microkernel.ts';
 import { type Tiling, widthOf } from './tiles.ts';
-import { type PatchSize, TRANSFORMS } from './winograd-transforms.ts';
-
-export const TAPS = 3;
+import { type PatchSize, pointsOf, TAPS, TRANSFORMS } from './winograd-transforms.ts';
 
 export interface WinogradSpec {
   readonly patch: PatchSize;
   readonly tiling: Tiling;
-  /** [blocks of patches, blocks of filters] */
+  /** [blocks of patches, blocks of filters], or of channels where only the data is transformed. */
   readonly grid: readonly ValueSlot[];
+  readonly firstBlock: ValueSlot;
   readonly patches: {
     readonly all: ValueSlot;
     readonly perBlock: ValueSlot;
@@ -32,6 +29,7 @@ export interface WinogradSpec {
   };
   readonly filters: { readonly all: ValueSlot; readonly perBlock: ValueSlot; readonly perGroup: number };
   readonly channels: ValueSlot;
+  readonly blockChannels: ValueSlot;
   readonly dtype: DType;
   readonly image: BufferSlot;
   readonly input: readonly ValueSlot[];
@@ -39,13 +37,13 @@ export interface WinogradSpec {
   readonly output: readonly ValueSlot[];
   /** [panel, point, channel, filter] */
   readonly weights: BufferSlot;
-  /** Each thread's scratch holds the four arrays below, at these distances from its start. */
+  /** Each thread's holds two bands and then the products. */
   readonly scratch: Private;
-  /** Two bands of [row, column, lane], each `bandLength` long: one before and one between the two 1-D transforms. */
+  /** A band is [row, column, lane]: one before and one between the two 1-D transforms. */
   readonly bandLength: ValueSlot;
   readonly bandPitch: ValueSlot;
-  /** [patch, point, channel] */
-  readonly data: { readonly start: ValueSlot; readonly pitch: number };
+  /** [point, patch, channel]. If `isShared`, an earlier launch wrote one per block; otherwise each thread has its own. */
+  readonly data: Private & { readonly pitch: number; readonly pointStride: ValueSlot; readonly isShared: boolean };
   /** [patch, point, filter of a group] */
   readonly products: { readonly start: ValueSlot; readonly pitch: number };
   /** Lines of the weights that each turn of the microkernel prefetches. */
@@ -67,23 +65,6 @@ interface Band {
   readonly skipped: Value;
 }
 
-/** Vectors in scratch, a stride apart. */
-interface Line {
-  readonly start: Value;
-  readonly stride: ValueLike;
-}
-
-function loadLine(memory: Memory, { start, stride }: Line, length: number, lanes: number): Value[] {
-  const addresses = addressesAlong(start, start.builder.index(stride), length);
-  return addresses.map(({ index, offset }) => start.builder.load(memory, index, { lanes, offset }));
-}
-
-function storeLine(memory: Memory, { start, stride }: Line, values: readonly Value[]): void {
-  for (const [at, { index, offset }] of addressesAlong(start, start.builder.index(stride), values.length).entries()) {
-    start.builder.store(memory, index, values[at], { offset });
-  }
-}
-
 function forEachBand({ patches, patch }: Spec, first: Value, end: Value, body: (band: Band) => void): void {
   const { builder } = first;
   builder.loop(first.div(patches.across), end.sub(1).div(patches.across).add(1), 1, (row) => {
@@ -102,7 +83,13 @@ function forEachBand({ patches, patch }: Spec, first: Value, end: Value, body: (
 }
 
 /** Turns a band of the image so that lanes are channels, and transforms it down the columns and then along the rows. */
-function transformData(spec: Spec, own: Value, band: Band): void {
+function transformData(
+  spec: Spec,
+  own: Value,
+  band: Band,
+  dataStart: Value,
+  [firstChannel, endChannel]: readonly Value[],
+): void {
   const { builder } = own;
   const { patch, channels, bandPitch, data } = spec;
   const { lanes } = spec.tiling;
@@ -125,7 +112,7 @@ function transformData(spec: Spec, own: Value, band: Band): void {
       range(span).map(() => zero),
     ),
   );
-  builder.loop(0, channels, lanes, (channel) => {
+  builder.loop(firstChannel, endChannel, lanes, (channel) => {
     builder.loop(firstRow, endRow, 1, (row) => {
       const start = band.image.mul(channels).add(channel).mul(height).add(row).mul(width).add(firstColumn);
       const [rowStride, columnStride] = [builder.index(1), height.mul(width)];
@@ -142,24 +129,34 @@ function transformData(spec: Spec, own: Value, band: Band): void {
       const inputs = loadLine(memory, { start: own.add(offset), stride: bandPitch }, span, lanes);
       storeLine(memory, { start: between.add(offset), stride: bandPitch }, TRANSFORMS[patch].data(inputs));
     });
-    const patchStride = span * span * data.pitch;
-    const first = own.add(data.start).add(band.skipped.mul(patchStride)).add(channel);
+    const first = dataStart.add(band.skipped.mul(data.pitch)).add(channel);
     builder.loop(0, span, 1, (row) => {
-      const [from, to] = [between.add(row.mul(bandPitch)), first.add(row.mul(span * data.pitch))];
+      const [from, to] = [between.add(row.mul(bandPitch)), first.add(row.mul(span).mul(data.pointStride))];
       builder.loop(0, band.patches, 1, (at) => {
         const inputs = loadLine(memory, { start: from.add(at.mul(patch * lanes)), stride: lanes }, span, lanes);
-        storeLine(memory, { start: to.add(at.mul(patchStride)), stride: data.pitch }, TRANSFORMS[patch].data(inputs));
+        storeLine(
+          data.memory,
+          { start: to.add(at.mul(data.pitch)), stride: data.pointStride },
+          TRANSFORMS[patch].data(inputs),
+        );
       });
     });
   });
 }
 
 /** At each point, multiplies [patches, channels] by [channels, filters]. */
-function multiplyPoints(spec: Spec, own: Value, patches: Value, firstFilter: Value, filters: Value): void {
+function multiplyPoints(
+  spec: Spec,
+  own: Value,
+  dataStart: Value,
+  patches: Value,
+  firstFilter: Value,
+  filters: Value,
+): void {
   const { builder } = own;
   const { tiling, channels, data, products, weights } = spec;
   const { memory } = spec.scratch;
-  const points = (spec.patch + TAPS - 1) ** 2;
+  const points = pointsOf(spec.patch);
   const width = widthOf(tiling);
   const pitch = builder.index(points * products.pitch);
   const length = (spec.linesAhead * LINE_BYTES) / ELEMENT_BYTES[weights.element];
@@ -174,7 +171,7 @@ function multiplyPoints(spec: Spec, own: Value, patches: Value, firstFilter: Val
         .div(width)
         .mul(width),
       depth: channels,
-      a: scratchMatrix(memory, own.add(data.start).add(point.mul(data.pitch)), points * data.pitch, 1),
+      a: scratchMatrix(data.memory, dataStart.add(point.mul(data.pointStride)), data.pitch, 1),
       sums: { memory, start: own.add(products.start).add(point.mul(products.pitch)), pitch, stripPitch: pitch },
       continues: builder.constant('bool', 0),
       panelAt: (column) => scratchMatrix(weights, panelStart(column), width, 1),
@@ -235,77 +232,40 @@ function writeBand(spec: Spec, own: Value, band: Band, inGroup: Value, filter: V
   });
 }
 
-export function winogradConvolution(builder: Builder, spec: Spec): void {
-  const { patches, filters } = spec;
-  const own = builder.builtin('thread').mul(spec.scratch.length);
-  const [patchBlock, filterBlock] = coordinatesOf(builder, builder.builtin('groupX'), spec.grid);
-  const first = patchBlock.mul(patches.perBlock);
+/** The patches of this task, where their data goes, and which part of the filters or channels it takes. */
+function taskOf(builder: Builder, spec: Spec): Record<'first' | 'end' | 'own' | 'dataStart' | 'part', Value> {
+  const { patches, data } = spec;
+  const thread = builder.builtin('thread');
+  const [block, part] = coordinatesOf(builder, builder.builtin('groupX'), spec.grid);
+  const first = block.add(spec.firstBlock).mul(patches.perBlock);
   const end = first.add(patches.perBlock).min(patches.all);
-  const firstFilter = filterBlock.mul(filters.perBlock);
+  return {
+    first,
+    end,
+    part,
+    own: thread.mul(spec.scratch.length),
+    dataStart: (data.isShared ? block : thread).mul(data.length),
+  };
+}
+
+export function transformBlock(builder: Builder, spec: Spec): void {
+  const { first, end, own, dataStart, part } = taskOf(builder, spec);
+  const firstChannel = part.mul(spec.blockChannels);
+  const channels = [firstChannel, firstChannel.add(spec.blockChannels).min(spec.channels)];
+  forEachBand(spec, first, end, (band) => transformData(spec, own, band, dataStart, channels));
+}
+
+export function winogradConvolution(builder: Builder, spec: Spec): void {
+  const { filters } = spec;
+  if (!spec.data.isShared) transformBlock(builder, spec);
+  const { first, end, own, dataStart, part } = taskOf(builder, spec);
+  const firstFilter = part.mul(filters.perBlock);
   const endFilter = firstFilter.add(filters.perBlock).min(filters.all);
-  forEachBand(spec, first, end, (band) => transformData(spec, own, band));
   builder.loop(firstFilter, endFilter, filters.perGroup, (group) => {
     const count = endFilter.sub(group).min(filters.perGroup);
-    multiplyPoints(spec, own, end.sub(first), group, count);
+    multiplyPoints(spec, own, dataStart, end.sub(first), group, count);
     forEachBand(spec, first, end, (band) => {
       builder.loop(0, count, spec.tiling.lanes, (inGroup) => writeBand(spec, own, band, inGroup, group.add(inGroup)));
-    });
-  });
-}
-
-export interface WeightsSpec {
-  readonly patch: PatchSize;
-  readonly tile: Tile;
-  /** [panels, blocks of channels] */
-  readonly grid: readonly ValueSlot[];
-  readonly filters: ValueSlot;
-  readonly channels: ValueSlot;
-  readonly blockChannels: number;
-  readonly dtype: DType;
-  readonly filter: BufferSlot;
-  readonly weights: BufferSlot;
-  /** [channel, tap, filter] */
-  readonly turned: Private;
-}
-
-export function transformFilters(builder: Builder, spec: Bound<WeightsSpec>): void {
-  const { tile, channels, turned, dtype } = spec;
-  const transform = TRANSFORMS[spec.patch].filter;
-  const [width, span, taps] = [widthOf(tile), spec.patch + TAPS - 1, TAPS * TAPS];
-  const own = builder.builtin('thread').mul(turned.length);
-  const [panel, block] = coordinatesOf(builder, builder.builtin('groupX'), spec.grid);
-  const [firstFilter, firstChannel] = [panel.mul(width), block.mul(spec.blockChannels)];
-  const [filters, count] = [
-    spec.filters.sub(firstFilter).min(width),
-    channels.sub(firstChannel).min(spec.blockChannels),
-  ];
-  const start = firstFilter.mul(channels).add(firstChannel).mul(taps);
-  const source: Matrix = {
-    memory: spec.filter,
-    dtype,
-    start,
-    rowStride: builder.index(1),
-    columnStride: channels.mul(taps),
-  };
-  copyBlock(source, plainPanels(turned.memory, own, builder.index(width), tile.lanes), count.mul(taps), filters);
-  const pointStride = channels.mul(width);
-  builder.loop(0, count, 1, (channel) => {
-    builder.loop(0, width, tile.lanes, (column) => {
-      // Vectors past the last filter repeat the first, so that the product reads only ordinary numbers.
-      const from = own.add(channel.mul(taps * width)).add(column.lt(filters).select(column, 0));
-      const lines = range(TAPS).map((across) => ({ start: from.add(across * width), stride: TAPS * width }));
-      const columns = lines.map((line) => transform(loadLine(turned.memory, line, TAPS, tile.lanes)));
-      const first = panel
-        .mul(span * span)
-        .mul(channels)
-        .add(firstChannel)
-        .add(channel)
-        .mul(width)
-        .add(column);
-      for (const row of range(span)) {
-        const line = { start: first.add(pointStride.mul(row * span)), stride: pointStride };
-        storeLine(spec.weights, line, transform(columns.map((values) => values[row])));
-      }
     });
   });
 }

@@ -6,6 +6,8 @@
  */
 import type { Value } from '../../../ir/value.ts';
 
+export const TAPS = 3;
+
 export interface Transforms {
   filter(taps: readonly Value[]): Value[];
   data(inputs: readonly Value[]): Value[];
@@ -59,3 +61,7 @@ const FOUR_OUTPUTS: Transforms = {
 export type PatchSize = 2 | 4;
 
 export const TRANSFORMS: Readonly<Record<PatchSize, Transforms>> = { 2: TWO_OUTPUTS, 4: FOUR_OUTPUTS };
+
+export function pointsOf(patch: PatchSize): number {
+  return (patch + TAPS - 1) ** 2;
+}

@@ -3,6 +3,7 @@
  *
  * A task takes a run of patches through all three stages in its own cache: transform the data, multiply at each point of
  * the transform, and transform back. Lanes run along channels and filters, so small images fill vectors as well as large.
+ * Where the filters are shared out among several tasks, the first stage is a launch of its own.
  *
  * The transforms mix a patch's inputs, so one NaN or infinity, or an overflow inside them, would spoil outputs that it
  * should not reach. It always shows in some output, and then the direct method does the step again.
@@ -10,18 +11,20 @@
 
 import { ceilDivide, roundUp, sizeOf } from '../../../core/shape.ts';
 import type { ConvStep } from '../../../graph/step.ts';
-import { type BufferSlot, buffer, inputBuffer, launchOf, size } from '../../launch.ts';
+import { type BufferSlot, inputBuffer, launchOf, size } from '../../launch.ts';
 import type { Launch } from '../../program.ts';
 import type { CpuTarget } from '../../target.ts';
 import { linesAheadFor, pitchFor, privateScratch } from './block.ts';
 import { epilogueCost, epilogueSpec } from './epilogue.ts';
 import type { Tile } from './microkernel.ts';
 import { arithmeticOf, destinationOf } from './product.ts';
-import { chooseBlock, MAX_TASK_CYCLES, SCRATCH_BYTES, threadsFor } from './tasks.ts';
+import { chooseBlock, evenPart, MAX_TASK_CYCLES, SCRATCH_BYTES, threadsFor } from './tasks.ts';
 import { multiplyCycles, stepCycles, tilingOf, widthOf } from './tiles.ts';
-import { TAPS, transformFilters, type WeightsSpec, type WinogradSpec, winogradConvolution } from './winograd-kernel.ts';
+import { transformBlock, type WinogradSpec, winogradConvolution } from './winograd-kernel.ts';
 import type { PatchSize } from './winograd-transforms.ts';
-import { Workspace } from './workspace.ts';
+import { pointsOf, TAPS } from './winograd-transforms.ts';
+import { FILTER_CYCLES, weightsFor, weightsLength } from './winograd-weights.ts';
+import type { Workspace } from './workspace.ts';
 
 export interface WinogradSchedule {
   readonly patch: PatchSize;
@@ -36,21 +39,13 @@ export interface WinogradSchedule {
 const MIN_CHANNELS: Readonly<Record<PatchSize, number>> = { 2: 16, 4: 32 };
 /** Keeps a block's data within a few megabytes, and its sums short. */
 const MAX_CHANNELS = 2048;
-const BLOCK_CHANNELS = 32;
+/** Of data that is transformed ahead of its tasks. It should still be in the shared cache when they read it. */
+const WAVE_BYTES = 2 ** 23;
 /** Cycles to transform one vector at one point, with its share of turning and writing. */
 const DATA_CYCLES = 9;
 const RESULT_CYCLES = 8;
-const FILTER_CYCLES = 8;
 /** Cycles to fetch 32 bytes of weights, which no block finds in its core's cache. */
 const FETCH_CYCLES = 3;
-
-function pointsOf(patch: PatchSize): number {
-  return (patch + TAPS - 1) ** 2;
-}
-
-function weightsLength({ imageShape, outputShape }: ConvStep, { patch, tile }: WinogradSchedule): number {
-  return pointsOf(patch) * imageShape[1] * roundUp(outputShape[1], widthOf(tile));
-}
 
 export function suitsWinograd(step: ConvStep, schedule: WinogradSchedule, target: CpuTarget): boolean {
   const { size: taps, stride, dilation } = step.window;
@@ -81,7 +76,11 @@ function blockCycles(
   const perStep =
     stepCycles(tile, patches, padded, multiplyCycles(arithmetic, target)) +
     (padded * arithmetic.bytes * FETCH_CYCLES) / 32;
-  const transforms = channels * DATA_CYCLES + filters * (RESULT_CYCLES + epilogueCost(step.epilogue) / 4);
+  // Tasks that share a block of patches share the transforming of its data too, at the price of fetching it.
+  const share = filters / step.outputShape[1];
+  const transforms =
+    channels * (DATA_CYCLES * share + (share < 1 ? 2 * FETCH_CYCLES : 0)) +
+    filters * (RESULT_CYCLES + epilogueCost(step.epilogue) / 4);
   return pointsOf(patch) * (channels * perStep + (patches * transforms) / tile.lanes);
 }
 
@@ -93,64 +92,6 @@ export function winogradCycles(step: ConvStep, schedule: WinogradSchedule, targe
     ? 0
     : (weightsLength(step, schedule) * FILTER_CYCLES) / schedule.tile.lanes;
   return (patches / perBlock) * blockCycles(step, schedule, target, perBlock, step.outputShape[1]) + making;
-}
-
-function filterLaunch(
-  step: ConvStep,
-  { patch, tile }: WinogradSchedule,
-  [weights, filter]: readonly BufferSlot[],
-  workspace: Workspace,
-  target: CpuTarget,
-): Launch {
-  const { dtype } = step.inputs[step.filter];
-  const [channels, filters] = [step.imageShape[1], step.outputShape[1]];
-  const grid = [ceilDivide(filters, widthOf(tile)), ceilDivide(channels, BLOCK_CHANNELS)];
-  const threads = threadsFor((pointsOf(patch) * channels * filters * FILTER_CYCLES) / tile.lanes, target);
-  const spec: WeightsSpec = {
-    patch,
-    tile: { ...tile, rows: 1 },
-    grid: grid.map(size),
-    filters: size(filters),
-    channels: size(channels),
-    blockChannels: BLOCK_CHANNELS,
-    dtype,
-    filter,
-    weights,
-    turned: privateScratch(
-      workspace,
-      arithmeticOf(dtype, target).type,
-      BLOCK_CHANNELS * TAPS ** 2 * widthOf(tile),
-      threads,
-    ),
-  };
-  return launchOf(transformFilters, spec, {
-    name: 'winograd_filters',
-    dialect: target,
-    groups: [sizeOf(grid)],
-    threads,
-  });
-}
-
-/** The transformed filters: a form if they are reused, and otherwise scratch and the launch that fills it. */
-function weightsFor(
-  step: ConvStep,
-  schedule: WinogradSchedule,
-  workspace: Workspace,
-  target: CpuTarget,
-): [BufferSlot, Launch[]] {
-  const { dtype, reused } = step.inputs[step.filter];
-  const { type, bytes } = arithmeticOf(dtype, target);
-  const length = weightsLength(step, schedule);
-  if (!reused) {
-    const weights = workspace.scratch(type, length);
-    return [weights, [filterLaunch(step, schedule, [weights, inputBuffer(step.filter, dtype)], workspace, target)]];
-  }
-  const own = new Workspace(1);
-  const maker = own.program([
-    filterLaunch(step, schedule, [buffer(0, type, true), inputBuffer(0, dtype)], own, target),
-  ]);
-  const key = `winograd ${schedule.patch} ${widthOf(schedule.tile)} ${dtype} ${step.outputShape[1]}x${step.imageShape[1]}`;
-  return [workspace.form(type, { input: step.filter, key, bytes: length * bytes, maker }), []];
 }
 
 /** They raise `flag` if an output is not finite. */
@@ -177,23 +118,28 @@ export function winogradLaunches(
     mostCycles: MAX_TASK_CYCLES,
     cycles: (rows, columns) => blockCycles(step, schedule, target, rows, columns),
   });
-  const grid = [ceilDivide(patches, block.rows), ceilDivide(filters, block.columns)];
+  const [blocks, parts] = [ceilDivide(patches, block.rows), ceilDivide(filters, block.columns)];
 
   const perGroup = schedule.panels * widthOf(tile);
   const [dataPitch, productPitch] = [pitchFor(channels), pitchFor(perGroup)];
   const bandPitch = pitchFor((Math.min(block.rows, across) * patch + TAPS - 1 + lanes) * lanes);
   const bandLength = (patch + TAPS - 1) * bandPitch;
-  const productsStart = 2 * bandLength + block.rows * pointsOf(patch) * dataPitch;
-  const length = productsStart + block.rows * pointsOf(patch) * productPitch;
+  const length = 2 * bandLength + block.rows * pointsOf(patch) * productPitch;
+  const pointStride = pitchFor(block.rows * dataPitch);
+  const dataLength = pointsOf(patch) * pointStride;
   const threads = threadsFor(cycles, target, length * bytes);
+  const isShared = parts > 1 || threads * (length + dataLength) * bytes > SCRATCH_BYTES;
+  const wave = isShared ? evenPart(blocks, WAVE_BYTES / (dataLength * bytes)) : blocks;
+  const blockChannels = isShared ? evenPart(channels, (channels * wave) / (4 * threads), lanes) : channels;
   const [weights, making] = weightsFor(step, schedule, workspace, target);
-  const spec: WinogradSpec = {
+  const spec: Omit<WinogradSpec, 'grid' | 'firstBlock'> = {
     patch,
     tiling: tilingOf(tile, patches, widthOf(tile)),
-    grid: grid.map(size),
+
     patches: { all: size(patches), perBlock: size(block.rows), down: size(down), across: size(across) },
     filters: { all: size(filters), perBlock: size(block.columns), perGroup },
     channels: size(channels),
+    blockChannels: size(blockChannels),
     dtype,
     image: inputBuffer(step.image, dtype),
     input: imageShape.slice(2).map(size),
@@ -203,12 +149,28 @@ export function winogradLaunches(
     scratch: privateScratch(workspace, type, length, threads),
     bandLength: size(bandLength),
     bandPitch: size(bandPitch),
-    data: { start: size(2 * bandLength), pitch: dataPitch },
-    products: { start: size(productsStart), pitch: productPitch },
+    data: {
+      ...privateScratch(workspace, type, dataLength, isShared ? wave : threads),
+      pitch: dataPitch,
+      pointStride: size(pointStride),
+      isShared,
+    },
+    products: { start: size(2 * bandLength), pitch: productPitch },
     linesAhead: linesAheadFor(tile, Math.min(patches, block.rows), bytes),
     flag,
     epilogue: epilogueSpec(destinationOf(step, outputShape, step.epilogue), target),
   };
-  const options = { name: 'winograd_convolution', dialect: target, groups: [sizeOf(grid)], threads };
-  return [...making, launchOf(winogradConvolution, spec, options)];
+  const launches = [...making];
+  for (let first = 0; first < blocks; first += wave) {
+    const count = Math.min(wave, blocks - first);
+    const launch = (generate: typeof transformBlock, name: string, each: number): Launch =>
+      launchOf<WinogradSpec>(
+        generate,
+        { ...spec, grid: [count, each].map(size), firstBlock: size(first) },
+        { name, dialect: target, groups: [count * each], threads },
+      );
+    if (isShared) launches.push(launch(transformBlock, 'winograd_data', ceilDivide(channels, blockChannels)));
+    launches.push(launch(winogradConvolution, 'winograd_convolution', parts));
+  }
+  return launches;
 }
