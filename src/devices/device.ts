@@ -53,20 +53,6 @@ export interface DeviceInfo {
   readonly hardware: Hardware;
 }
 
-/** The link to another machine, and what that machine says of itself. `null` where nothing has been measured. */
-export interface NetworkStatus {
-  readonly quality: 'excellent' | 'good' | 'fair' | 'poor' | 'unavailable';
-  /** A round trip. */
-  readonly latencyMs: number | null;
-  readonly bytesPerSecond: number | null;
-  /** The share of recent requests that got no answer. */
-  readonly lossShare: number | null;
-  /** The worker's busiest chip, from 0 to 1, and its hottest. */
-  readonly utilization: number | null;
-  readonly temperatureC: number | null;
-  readonly thermal: 'normal' | 'elevated' | 'critical' | 'unknown';
-}
-
 /**
  * Calls take effect in order: once `write` or `launch` has returned (or its promise has resolved), later calls on this
  * device see its result, and its buffers may be freed or reused on this device. A GPU may only have queued the work.
@@ -111,9 +97,6 @@ export interface Device<Buffer extends DeviceBuffer = DeviceBuffer, Code extends
 
   /** Copies between host spans at once, on several threads, where the device has them. */
   copyHost?(target: HostBuffer, source: HostBuffer): void;
-
-  /** For a device on another machine: the latest that is known, with no waiting. */
-  network?(): NetworkStatus;
 
   /** Waits for the work queued so far. */
   finish(): Awaitable<void>;
