@@ -98,8 +98,11 @@ function* writeBlock(writer: Writer, block: readonly Instruction[], exit: string
       case 'store':
         writeStore(writer, instruction);
         break;
-      case 'prefetch':
+      case 'prefetch': {
+        const { memory, index, offset } = instruction;
+        if (memory.space === 'global') writer.line('prefetch.global.L2', writer.address(memory, index, offset));
         break;
+      }
       case 'loop':
         yield* writeLoop(writer, instruction);
         break;

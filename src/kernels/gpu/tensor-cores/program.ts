@@ -70,8 +70,8 @@ export function productProgram(
 function fallbackFor(step: Product['step'], target: GpuTarget): Program {
   const inputs = step.inputs.map(({ dtype, length }) => ({ dtype, length, reused: false }));
   const recipes = [...gpuRecipes({ ...step, inputs }, target)];
-  const isLight = ({ schedule: { rows, columns, splits } }: Recipe): boolean =>
-    splits === 1 && Number(rows) * Number(columns) <= FALLBACK_SUMS;
+  const isLight = ({ family, schedule: { rows, columns, splits } }: Recipe): boolean =>
+    family.endsWith('.tiled') && splits === 1 && Number(rows) * Number(columns) <= FALLBACK_SUMS;
   return (recipes.find(isLight) ?? recipes[0]).program();
 }
 

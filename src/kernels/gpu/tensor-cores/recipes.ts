@@ -27,9 +27,11 @@ const LEADING_SCHEDULES = 3;
 
 /** Estimates, in clock cycles of one compute unit. */
 const CLOCKS = { launch: 3500, packStart: 3000, tileStart: 1500, perOutput: 0.3 } as const;
-const PER_CLOCK = { cacheBytes: 48, memoryBytes: 11 } as const;
+const PER_CLOCK = { cacheBytes: 56, memoryBytes: 11 } as const;
 /** The share of the peak rate that each kind of kernel reaches. */
-const EFFICIENCY = { fma: 0.6, mma: 0.55, wgmma: 0.8 } as const;
+const EFFICIENCY = { fma: 0.75, mma: 0.55, wgmma: 0.8 } as const;
+/** Of computing and moving data, the share of the shorter that the longer does not hide. */
+const EXPOSED = { fma: 0.5, tensorCores: 0.1 } as const;
 /** Packing gives whole lines to a workgroup, so a few long lines leave most of the card idle. */
 const MIN_STRIP_LINES = 4;
 /** The most sums that one thread can hold, beside what else it needs. */
@@ -152,7 +154,7 @@ function tileClocks(
   const [summing, storing] = [CLOCKS.tileStart + stagesOf(product) * stage, rows * columns * CLOCKS.perOutput];
   const laterTiles =
     (ceilDivide(tiles, target.computeUnits) - 1) * (staged ? Math.max(summing, storing) : summing + storing);
-  return CLOCKS.launch + Math.max(summing + storing + laterTiles, memoryClocks(product, target));
+  return CLOCKS.launch + overlapped(summing + storing + laterTiles, memoryClocks(product, target), EXPOSED.tensorCores);
 }
 
 /** Includes the launches of the idle fallback and of measuring an image. */
@@ -178,7 +180,11 @@ function fmaClocks(product: Product, target: CudaTarget): number {
   const { batches, m, n, k } = product;
   const products = batches * roundUp(m, MIN_SIDE) * roundUp(n, MIN_SIDE) * k;
   const multiplying = products / (EFFICIENCY.fma * target.floatProductsPerClock * target.computeUnits);
-  return 2 * CLOCKS.launch + Math.max(multiplying, memoryClocks(product, target));
+  return 2 * CLOCKS.launch + overlapped(multiplying, memoryClocks(product, target), EXPOSED.fma);
+}
+
+function overlapped(computing: number, moving: number, exposed: number): number {
+  return Math.max(computing, moving) + exposed * Math.min(computing, moving);
 }
 
 function memoryClocks({ a, b, step: { output } }: Product, target: CudaTarget): number {

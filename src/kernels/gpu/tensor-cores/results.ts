@@ -5,13 +5,15 @@
  * to the next tile, while other warps take whole rows from there. That hides the epilogue and the stores behind the
  * tensor cores' work, moves wider vectors, and needs only a short loop of code.
  */
+import { BYTES } from '../../../core/dtype.ts';
+import { ceilDivide } from '../../../core/shape.ts';
 import type { Builder } from '../../../ir/builder.ts';
 import type { Memory } from '../../../ir/kernel.ts';
 import type { Value, Variable } from '../../../ir/value.ts';
 import { ELEMENTWISE } from '../../../ops/elementwise.ts';
 import { resultAt } from '../epilogue.ts';
 import { alignmentOf, range } from '../grid.ts';
-import { lanesOf, loadAt, type Point, storeAt } from '../site.ts';
+import { indexAt, lanesOf, loadAt, type Point, storeAt } from '../site.ts';
 import type { Accumulator, Sums, Tiles } from './tiles.ts';
 
 /** Results computed before any is stored: more overlap their loads, fewer save registers and code. */
@@ -20,6 +22,7 @@ const BATCH = { fromFragments: 16, staged: 32, stagedCostly: 16 } as const;
 const COSTLY_OPERATIONS = 12;
 /** Spreads the rows of a fragment over the banks of shared memory. */
 const ROW_PADDING = 8;
+const CACHE_LINE_BYTES = 128;
 /** A staged magnitude is the top byte of its float, which is a lower bound within a factor of four. */
 const MAGNITUDE_SHIFT = 24;
 
@@ -58,9 +61,9 @@ class Results {
     return this.#line(1, position, this.#tiles.counts.n.sub(this.#tiles.lanes));
   }
 
-  compute(sums: Sums, row: Line, column: Line): void {
+  compute(sums: Sums, row: Line, column: Line, isInside: Value = row.isInside.and(column.isInside)): void {
     const { epilogue, lanes, scaling } = this.#tiles;
-    const [point, isInside] = [[this.#batch, row.position, column.position], row.isInside.and(column.isInside)];
+    const point = [this.#batch, row.position, column.position];
     const product = scaling ? this.#unscale(sums, row, column, scaling.magnitudePerLoss, isInside) : sums.sum;
     const result = resultAt(epilogue, point, lanes, product);
     this.#stores.push(() => this.#builder.branch(isInside, () => storeAt(epilogue.output, point, result)));
@@ -154,6 +157,35 @@ export class StagedTile {
     }
   }
 
+  /**
+   * Brings what the epilogue reads at every point, such as a residual, into cache. One warpgroup has too few loads in
+   * flight to hide the latency of memory. It is called as `drain` is, a tile earlier.
+   */
+  prefetch([batch, top, left]: Point, id: Value, threads: number): void {
+    const { builder } = id;
+    const { columns, epilogue, counts } = this.#tiles;
+    for (const [position, term] of epilogue.terms.entries()) {
+      const { site } = epilogue.leaves[position];
+      if (term.kind !== 'load' || !site?.memory || !term.strides[1] || !term.strides[2]) continue;
+      const spacing = CACHE_LINE_BYTES / BYTES[term.dtype];
+      // One more than would fit, since rows need not start on a line.
+      const perRow = ceilDivide(columns, spacing) + 1;
+      const { memory } = site;
+      builder.loop(id, this.#rows * perRow, threads, (line) => {
+        const row = top.add(line.div(perRow)).min(counts.m.sub(1));
+        const column = left
+          .add(
+            line
+              .rem(perRow)
+              .mul(spacing)
+              .min(columns - 1),
+          )
+          .min(counts.n.sub(1));
+        builder.prefetch(memory, indexAt(site, [batch, row, column]));
+      });
+    }
+  }
+
   /** Run by `threads` threads, of which this is number `id`. The point is the tile's first. */
   drain([batch, top, left]: Point, id: Value, threads: number): void {
     const { builder } = id;
@@ -170,14 +202,15 @@ export class StagedTile {
     builder.loop(id.rem(across).mul(lanes), counts.n.sub(left).min(columns), across * lanes, (x) => {
       const column = results.column(left.add(x));
       builder.loop(id.div(across), counts.m.sub(top).min(this.#rows), down * unroll, (y) => {
-        const first = y.mul(this.#pitch).add(x);
         for (const step of range(unroll)) {
-          const place = { lanes, offset: step * down * this.#pitch };
-          const sum = builder.load(this.#sums, first, place);
+          // Past the edge it stores the last row again, which needs no branch.
+          const row = results.row(top.add(y).add(step * down));
+          const index = row.position.sub(top).mul(this.#pitch).add(x);
+          const sum = builder.load(this.#sums, index, { lanes });
           const magnitude = this.#magnitudes
-            ? builder.load(this.#magnitudes, first, place).shiftLeft(MAGNITUDE_SHIFT).bitcast()
+            ? builder.load(this.#magnitudes, index, { lanes }).shiftLeft(MAGNITUDE_SHIFT).bitcast()
             : sum;
-          results.compute({ sum, magnitude }, results.row(top.add(y).add(step * down)), column);
+          results.compute({ sum, magnitude }, row, column, builder.constant('bool', 1));
         }
         results.store();
       });

@@ -241,6 +241,7 @@ function consume(
   const always = builder.constant('bool', 1);
 
   eachTile(thread, spec, ([batch, row, column], parity) => {
+    handover?.tile.prefetch([batch, row, column], id.sub(WARPGROUP), consumers * WARPGROUP);
     const accumulator = new Accumulator(builder, tiles, 1, width / 8);
     accumulator.eachChunk((start, end) => {
       builder.loop(start, end, 1, (stage) => {
