@@ -14,10 +14,17 @@ const PAGES = [
     .map((name) => join('docs', name)),
 ];
 
+const ENCODER = resolve('../shared/data/encoder');
+const lacksData = (sample: string) => sample.includes('encoder.onnx') && !existsSync(ENCODER);
+
 function run(files: Record<string, string>, ...args: string[]) {
   const cwd = mkdtempSync(join(tmpdir(), 'ridgepoint-docs-'));
   mkdirSync(join(cwd, 'node_modules'));
   symlinkSync(resolve('.'), join(cwd, 'node_modules', 'ridgepoint'));
+  if (existsSync(ENCODER)) {
+    symlinkSync(join(ENCODER, 'model.onnx'), join(cwd, 'encoder.onnx'));
+    symlinkSync(join(ENCODER, 'inputs.npz'), join(cwd, 'inputs.npz'));
+  }
   for (const [name, text] of Object.entries(files)) writeFileSync(join(cwd, name), text);
   return promisify(execFile)(process.execPath, args, {
     cwd,
@@ -35,15 +42,16 @@ describe.each(PAGES)('%s', (page) => {
     expect(targets.filter((target) => !existsSync(target))).toEqual([]);
   });
 
-  it.each(blocksOf('ts').map((sample, index) => [index + 1, sample]))(
-    'runs sample %i, which prints what its comments say',
-    async (_, sample) => {
+  it.for(blocksOf('ts').map((sample, index) => [index + 1, sample]))(
+    'runs sample %i, which prints what its arrows say',
+    async ([, sample], { skip }) => {
+      skip(lacksData(sample), 'the test data is absent');
       const { stdout, stderr } = await run(
         { 'sample.mjs': transformSync(sample, { loader: 'ts', target: 'node20' }).code },
         'sample.mjs',
       );
       expect(stderr).toBe('');
-      const promised = [...sample.matchAll(/^\s*(?:if .*)?console\.log\(.*\);\s+\/\/ (.*)$/gm)].map(
+      const promised = [...sample.matchAll(/^\s*(?:if .*)?console\.log\(.*\);\s+\/\/ → (.*)$/gm)].map(
         (match) => match[1],
       );
       expect(stdout.split('\n')).toEqual(expect.arrayContaining(promised));
@@ -53,7 +61,8 @@ describe.each(PAGES)('%s', (page) => {
   const commands = blocksOf('sh')
     .flatMap((block) => block.split('\n'))
     .filter((line) => line.startsWith('ridgepoint '));
-  it.each(commands)('runs %s', async (command) => {
+  it.for(commands)('runs %s', async (command, { skip }) => {
+    skip(lacksData(command), 'the test data is absent');
     const { stdout } = await run(
       {},
       resolve('dist/cli.js'),
