@@ -15,5 +15,7 @@ export const {
   tensor, zeros, ones, full, arange, eye, rand, randn,
   where, concat, stack, ready, plan, scope,
   load, loadAll, save, toBytes, loadOnnx,
+  tune, tuningResults, exportTuning, importTuning, clearTuning,
+  analyze, crossovers,
   configure, close,
 }: Ridgepoint = createRuntime();

@@ -4,7 +4,7 @@ import { createChart, formatMs } from './chart.js';
 
 const SIZES = [8, 16, 32, 64, 128, 256, 512, 1024, 2048];
 /** A device is not given a larger size once one product takes this long. */
-const SLOWEST_MS = 80;
+const SLOWEST_MS = 50;
 const ROUNDS = 4;
 /** A page's clock is coarse, so short calls are repeated for this long. */
 const ROUND_MS = 10;
@@ -48,6 +48,8 @@ async function measure(device, values, size) {
 }
 
 async function main() {
+  // Tuning in the background would compete with the measurements.
+  configure({ tuning: 'off' });
   const devices = await findDevices();
   configure({ devices });
   const draw = createChart(document.querySelector('#chart'), devices);
