@@ -37,6 +37,7 @@ export const nodePlatform: Platform = {
     cuda: async (options) => (await import('./devices/cuda/open.ts')).openCuda(options),
     opencl: async () => (await import('./devices/opencl/open.ts')).openOpencl(),
     webgpu: async (options) => (await import('./devices/webgpu/open.ts')).openWebgpu(options),
+    remote: async (options, arrivals) => (await import('./devices/remote/open.ts')).openRemote(options, arrivals),
   },
 };
 

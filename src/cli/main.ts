@@ -7,8 +7,9 @@ import { registerExplain } from './explain.ts';
 import { clearProgress, oneLine } from './output.ts';
 import { registerRun } from './run.ts';
 import { registerTune } from './tune.ts';
+import { registerWorker } from './worker.ts';
 
-const COMMANDS: readonly ((program: Command) => void)[] = [registerRun, registerExplain, registerTune];
+const COMMANDS: readonly ((program: Command) => void)[] = [registerRun, registerExplain, registerTune, registerWorker];
 
 const { description, version } = createRequire(import.meta.url)('ridgepoint/package.json');
 const program = new Command('ridgepoint').description(description).version(version);

@@ -12,6 +12,13 @@ export function contiguous(shape: Shape): Layout {
   return { strides, offset: 0 };
 }
 
+/** The least and greatest index that a layout gives over a shape that is not empty. */
+export function reachOf({ strides, offset }: Layout, shape: Shape): [least: number, greatest: number] {
+  const reach: [number, number] = [offset, offset];
+  for (const [axis, size] of shape.entries()) reach[strides[axis] < 0 ? 0 : 1] += strides[axis] * (size - 1);
+  return reach;
+}
+
 /**
  * Drops axes of size 1 and merges neighbours that every list of strides walks as one axis.
  * At least one axis remains.

@@ -1,4 +1,5 @@
 /** The interface between the runtime and hardware. A device knows steps and buffers, and nothing of tensors. */
+import type { DType } from '../core/dtype.ts';
 import type { HostBuffer } from '../core/host-buffer.ts';
 import type { Awaitable } from '../core/pacing.ts';
 import type { Step } from '../graph/step.ts';
@@ -53,6 +54,46 @@ export interface DeviceInfo {
   readonly hardware: Hardware;
 }
 
+/** A copy takes `latencyMs`, plus its bytes over the rate. */
+export interface Link {
+  readonly latencyMs: number;
+  readonly bytesPerSecond: number;
+}
+
+/** A device's peaks and costs. */
+export interface Figures {
+  /** How the figures were got. */
+  readonly basis: string;
+  /** The best rate of a square product. */
+  readonly flopsPerSecond: Readonly<Partial<Record<DType, number>> & { f32: number }>;
+  /** The rate of a copy, reads and writes added, by the bytes that it touches, smallest first. */
+  readonly bandwidth: readonly { readonly bytes: number; readonly bytesPerSecond: number }[];
+  /** One more tiny launch in a queue, and the further wait for the queue to report that it is done. */
+  readonly launchMs: number;
+  readonly finishMs: number;
+  readonly upload: Link;
+  readonly download: Link;
+}
+
+/** The way to a device on another machine, as measured lately, and what that machine says of itself. */
+export interface NetworkReading {
+  /** Of a round trip. */
+  readonly latencyMs: number;
+  readonly uploadBytesPerSecond: number;
+  readonly downloadBytesPerSecond: number;
+  /** The share of recent requests that got no answer. */
+  readonly lostShare: number;
+  readonly quality: 'excellent' | 'good' | 'fair' | 'poor' | 'unavailable';
+  readonly worker: {
+    /** The share of recent time that it spent on its clients' steps, and their requests that are waiting. */
+    readonly load: number;
+    readonly queued: number;
+    /** Of its hottest chip. */
+    readonly thermal: 'normal' | 'elevated' | 'critical' | 'unknown';
+    readonly celsius: number | null;
+  };
+}
+
 /**
  * Calls take effect in order: once `write` or `launch` has returned (or its promise has resolved), later calls on this
  * device see its result, and its buffers may be freed or reused on this device. A GPU may only have queued the work.
@@ -98,6 +139,11 @@ export interface Device<Buffer extends DeviceBuffer = DeviceBuffer, Code extends
   /** Copies between host spans at once, on several threads, where the device has them. */
   copyHost?(target: HostBuffer, source: HostBuffer): void;
 
+  /** For a device that measures itself: the latest figures, which take the place of the runtime's probes. */
+  figures?(): Figures;
+
+  network?(): NetworkReading;
+
   /** Waits for the work queued so far. */
   finish(): Awaitable<void>;
 
@@ -113,9 +159,22 @@ export interface RemoteOptions {
   readonly credentialsFile?: string;
   /** Paths of PEM files. */
   readonly tls?: { readonly caFile?: string; readonly certFile?: string; readonly keyFile?: string };
+  /** A worker that stays silent for this long is lost. The default is 10,000. */
+  readonly timeoutMs?: number;
+}
+
+/** For a kind whose devices come and go. The same object is passed at each opening, until its signal aborts. */
+export interface Arrivals {
+  /** Hands over a device that appeared after the opening. It replaces an earlier one with its id. */
+  add(device: Device): void;
+  readonly signal: AbortSignal;
 }
 
 export interface OpenOptions {
+  /** Ids or kinds to choose among. By default, every device that is not emulated in software. */
+  readonly devices?: readonly string[];
+  /** Fixes the device and the order of summation, so that one machine always gives the same bits. */
+  readonly deterministic?: boolean;
   readonly remote?: RemoteOptions;
   /** The most CPU threads to compute on; by default, as many as the process may use. */
   readonly threads?: number;
@@ -124,4 +183,4 @@ export interface OpenOptions {
 }
 
 /** Opens the devices of one kind, or throws a `DeviceUnavailableError` that says what is missing. */
-export type OpenDevices = (options: OpenOptions) => Awaitable<readonly Device[]>;
+export type OpenDevices = (options: OpenOptions, arrivals?: Arrivals) => Awaitable<readonly Device[]>;

@@ -1,7 +1,7 @@
 /** The devices of one runtime: which are open, which could be, and which have failed. */
 import { DeviceLostError, DeviceUnavailableError, messageOf } from '../core/errors.ts';
 import { type Awaitable, attempt } from '../core/pacing.ts';
-import { DEVICE_KINDS, type Device, type DeviceKind, type OpenOptions } from '../devices/device.ts';
+import { type Arrivals, DEVICE_KINDS, type Device, type DeviceKind, type OpenOptions } from '../devices/device.ts';
 import type { Platform } from '../devices/platform.ts';
 import type { Memory } from '../memory/memory.ts';
 import type { Knowledge } from '../tune/knowledge.ts';
@@ -9,8 +9,6 @@ import type { Profile } from '../tune/profile.ts';
 import { Seat } from './seat.ts';
 
 export interface FleetOptions extends OpenOptions {
-  /** Ids or kinds to choose among. By default, every device that is not emulated in software. */
-  readonly devices?: readonly string[];
   /** The most bytes to hold on each device, the host (`cpu`) included, or a limit per device id. */
   readonly memoryLimit?: number | Readonly<Record<string, number>>;
   /** Figures to use in place of measured ones, by device id. */
@@ -68,6 +66,7 @@ export class Fleet {
   isStarted = false;
   #options: FleetOptions = {};
   #plausible: ReadonlySet<DeviceKind> = new Set();
+  #listening: { readonly arrivals: Arrivals; readonly controller: AbortController } | undefined;
   readonly #platform: Platform;
   readonly #memory: Memory;
   readonly #knowledge: Knowledge;
@@ -97,6 +96,8 @@ export class Fleet {
     } else {
       for (const kind of ['cpu', 'wasm'] as const)
         if (!this.seats.some(({ device }) => device.info.chip === 'host')) await this.open(this.backendOf(kind));
+      // No estimate can tell what is behind a server, and whoever names one means it to be used.
+      if (options.remote) void this.open(this.backendOf('remote'));
     }
     this.isStarted = options === this.#options;
   }
@@ -140,8 +141,8 @@ export class Fleet {
   }
 
   /** Never rejects: a failure is kept as the backend's `absence`. */
-  open(backend: Backend): Promise<void> {
-    backend.opening ??= this.#open(backend).finally(() => {
+  open(backend: Backend, arrived?: Device): Promise<void> {
+    backend.opening ??= this.#open(backend, arrived).finally(() => {
       backend.opening = undefined;
       backend.rentMs = 0;
       this.epoch++;
@@ -180,6 +181,8 @@ export class Fleet {
   /** Tensors outlive it: what only a device holds moves to the host first. */
   async close(): Promise<void> {
     this.isStarted = false;
+    this.#listening?.controller.abort();
+    this.#listening = undefined;
     await Promise.all(this.backends.map(({ opening }) => opening));
     for (const seat of this.seats) {
       try {
@@ -193,12 +196,29 @@ export class Fleet {
     for (const backend of this.backends) backend.retryAt = 0;
   }
 
-  async #open(backend: Backend): Promise<void> {
+  get #arrivals(): Arrivals {
+    if (this.#listening) return this.#listening.arrivals;
+    const controller = new AbortController();
+    const { signal } = controller;
+    this.#listening = { controller, arrivals: { signal, add: (device) => void this.#welcome(device, signal) } };
+    return this.#listening.arrivals;
+  }
+
+  async #welcome(device: Device, signal: AbortSignal): Promise<void> {
+    const backend = this.backendOf(device.info.kind);
+    while (backend.opening) await backend.opening;
+    if (signal.aborted) return closeQuietly(device);
+    const earlier = this.find(device.info.id);
+    if (earlier && earlier.device !== device) this.report(earlier, new DeviceLostError(`${earlier.id} was replaced`));
+    return this.open(backend, device);
+  }
+
+  async #open(backend: Backend, arrived?: Device): Promise<void> {
     const start = performance.now();
     try {
       const open = this.#platform.backends[backend.kind];
       if (!open) throw new DeviceUnavailableError(`there is no ${backend.kind} device in this environment`);
-      const devices = await open(this.#options);
+      const devices = arrived ? [arrived] : await open(this.#options, this.#arrivals);
       if (devices.length === 0) throw new DeviceUnavailableError(`no ${backend.kind} device was found`);
       const spare = devices.filter((device) => this.find(device.info.id));
       for (const device of spare) if (device !== this.find(device.info.id)?.device) await closeQuietly(device);

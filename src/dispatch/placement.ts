@@ -4,7 +4,8 @@
  * A schedule is simulated step by step: each chip works through its own queue, and a buffer crosses a link the first
  * time that it is needed on the other side. The search keeps, for each site, the best schedule so far that ends there.
  */
-import { type Link, transferMs } from '../tune/profile.ts';
+import type { Link } from '../devices/device.ts';
+import { transferMs } from '../tune/profile.ts';
 import type { Objective } from './strategy.ts';
 
 export interface Site {

@@ -48,6 +48,12 @@ export function bufferOwner(sketches: readonly Sketch[], node: number): number {
   return owner;
 }
 
+export function stepInputOf(sketch: Sketch, isOperand: boolean): StepInput {
+  const reused = sketch.reused && isOperand;
+  const sparsity = reused && sketch.nonZeros !== undefined ? { nonZeros: sketch.nonZeros } : {};
+  return { dtype: sketch.dtype, length: sizeOf(sketch.shape), reused, ...sparsity };
+}
+
 class Lowering {
   readonly #sketches: readonly Sketch[];
   readonly #precision: Precision;
@@ -64,12 +70,7 @@ class Lowering {
     const body = this.#body(group);
     const { shape, dtype } = this.#sketches[group.node];
     const owners = [...this.#inputs.keys()];
-    const inputs = owners.map((owner, input): StepInput => {
-      const sketch = this.#sketches[owner];
-      const reused = sketch.reused && this.#operands.has(input);
-      const sparsity = reused && sketch.nonZeros !== undefined ? { nonZeros: sketch.nonZeros } : {};
-      return { dtype: sketch.dtype, length: sizeOf(sketch.shape), reused, ...sparsity };
-    });
+    const inputs = owners.map((owner, input) => stepInputOf(this.#sketches[owner], this.#operands.has(input)));
     const step: Step = { ...body, inputs, output: { dtype, length: sizeOf(shape) }, scalarCount: this.#scalars.size };
     return { step, inputs: owners, scalars: [...this.#scalars.keys()], operands: [...this.#operands] };
   }

@@ -2,7 +2,7 @@
 import type { Layout } from '../core/layout.ts';
 import { ELEMENTWISE, type ElementwiseOp } from '../ops/elementwise.ts';
 import type { Window } from '../ops/window.ts';
-import type { ReduceOp } from './step.ts';
+import type { ReduceOp, Step } from './step.ts';
 
 type Attributes =
   /** Its values exist. */
@@ -27,7 +27,9 @@ type Attributes =
   /** `trusted` indices were computed to be in range, so nothing has to read them back to check. */
   | { readonly kind: 'take'; readonly axis: number; readonly trusted: boolean }
   /** Positions along the last axis. */
-  | { readonly kind: 'topK'; readonly largest: boolean };
+  | { readonly kind: 'topK'; readonly largest: boolean }
+  /** A step that was planned elsewhere. It is a whole graph, over stored inputs and then scalars. */
+  | { readonly kind: 'step'; readonly step: Step };
 
 /** `code` spells the attributes as numbers, so that plans are found by comparing numbers alone. */
 export type Operation = Attributes & { readonly code: readonly number[] };
@@ -55,6 +57,12 @@ export function operation(attributes: Attributes): Operation {
   const code: number[] = [];
   spell(attributes, code);
   return Object.assign(attributes, { code });
+}
+
+let stepsGiven = 0;
+
+export function stepOperation(step: Step): Operation {
+  return { kind: 'step', step, code: [codeOfWord('step'), ++stepsGiven] };
 }
 
 export const STORED: Operation = operation({ kind: 'stored' });

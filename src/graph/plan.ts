@@ -2,8 +2,8 @@
 import { BYTES } from '../core/dtype.ts';
 import { type Shape, sizeOf } from '../core/shape.ts';
 import { Fuser, type Group } from './fuse.ts';
-import { bufferOwner, type Lowered, lower } from './lower.ts';
-import type { Precision } from './step.ts';
+import { bufferOwner, type Lowered, lower, stepInputOf } from './lower.ts';
+import { operandsOf, type Precision, type Step } from './step.ts';
 import type { Sketch } from './trace.ts';
 
 export interface PlannedStep extends Lowered {
@@ -36,8 +36,32 @@ function namesOf({ node, fusions }: Group, sketches: readonly Sketch[]): string[
   return names.length > 0 ? names : ordered.map(plain);
 }
 
+function bytesOf({ shape, dtype }: Sketch): number {
+  return sizeOf(shape) * BYTES[dtype];
+}
+
+/** What the step says of reuse and sparsity gives way to what has been seen of the inputs here. */
+function planOfStep(given: Step, sketches: readonly Sketch[]): Plan {
+  const output = sketches.length - 1;
+  const [inputs, scalars] = [[0, given.inputs.length], [given.inputs.length]].map((span) =>
+    sketches[output].inputs.slice(...span),
+  );
+  const operands = operandsOf(given);
+  const step = { ...given, inputs: inputs.map((node, input) => stepInputOf(sketches[node], operands.includes(input))) };
+  return {
+    steps: [{ step, inputs, scalars, operands, output, ops: [step.kind], pin: undefined, indexed: undefined }],
+    leaves: inputs,
+    results: [{ node: output, buffer: output }],
+    bytes: sketches.map(bytesOf),
+    readers: sketches.map(() => 1),
+    sketches,
+  };
+}
+
 /** Yields between nodes, so that the caller can give the event loop turns while a large graph is planned. */
 export function* makePlan(sketches: readonly Sketch[], precision: Precision): Generator<void, Plan> {
+  const { operation: last } = sketches[sketches.length - 1];
+  if (last.kind === 'step') return planOfStep(last.step, sketches);
   const fuser = new Fuser(sketches);
   const groups: Group[] = [];
   for (let node = sketches.length - 1; node >= 0; node--) {
@@ -64,6 +88,5 @@ export function* makePlan(sketches: readonly Sketch[], precision: Precision): Ge
     .filter((node) => (isStored(node) ? sketches[node].isRoot : fuser.buffered[node] && fuser.kept[node]))
     .map((node) => ({ node, buffer: bufferOwner(sketches, node) }));
   for (const { buffer } of results) readers[buffer]++;
-  const bytes = sketches.map(({ shape, dtype }) => sizeOf(shape) * BYTES[dtype]);
-  return { steps, leaves: positions.filter(isStored), results, bytes, readers, sketches };
+  return { steps, leaves: positions.filter(isStored), results, bytes: sketches.map(bytesOf), readers, sketches };
 }

@@ -164,3 +164,20 @@ export function withReuse(step: Step, reused: readonly number[]): Step {
     reused.includes(index) ? { ...input, reused: true } : { dtype: input.dtype, length: input.length, reused: false };
   return { ...step, inputs: step.inputs.map(mark) };
 }
+
+/** The inputs that a packed form could be made of. */
+export function operandsOf(step: Step): number[] {
+  if (step.kind === 'matmul') return [...new Set([step.a.input, step.b.input])];
+  return step.kind === 'conv' ? [step.filter] : [];
+}
+
+/** For each term, whether it can differ along any of the axes from `firstAxis` on. Others can leave those loops. */
+export function variesFrom(formula: Formula, firstAxis: number): boolean[] {
+  const varies: boolean[] = [];
+  for (const term of formula) {
+    if (term.kind === 'apply') varies.push(term.args.some((arg) => varies[arg]));
+    else if ('strides' in term) varies.push(term.strides.slice(firstAxis).some((stride) => stride !== 0));
+    else varies.push(term.kind === 'anchor');
+  }
+  return varies;
+}

@@ -28,17 +28,6 @@ export function evaluateTerm(
   return value;
 }
 
-/** For each term, whether it can differ along any of the axes from `firstAxis` on. Others can leave those loops. */
-export function variesFrom(formula: Formula, firstAxis: number): boolean[] {
-  const varies: boolean[] = [];
-  for (const term of formula) {
-    if (term.kind === 'apply') varies.push(term.args.some((arg) => varies[arg]));
-    else if ('strides' in term) varies.push(term.strides.slice(firstAxis).some((stride) => stride !== 0));
-    else varies.push(term.kind === 'anchor');
-  }
-  return varies;
-}
-
 /** The formula without its strides and offsets, as part of a kernel's key. */
 export function formulaKey(formula: Formula): string {
   const describe = (term: Term): string => {

@@ -85,7 +85,8 @@ export class Engine {
       names.some((name) => JSON.stringify(options[name]) !== JSON.stringify(before[name]));
     if (changes('precision', 'deterministic')) this.#tracer = new Tracer(!options.deterministic);
     // Devices take these when they open. A failure to close shows at the next use.
-    if (changes('threads', 'cacheDir', 'remote') && this.fleet.seats.length > 0) this.close().catch(() => {});
+    const reopens = changes('threads', 'cacheDir', 'remote') || (options.remote && changes('deterministic'));
+    if (reopens && (this.fleet.seats.length > 0 || before.remote)) this.close().catch(() => {});
     this.fleet.configure(options);
     this.tuner.configure(options);
   }

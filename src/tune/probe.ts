@@ -2,12 +2,13 @@
 import type { DType } from '../core/dtype.ts';
 import { OutOfMemoryError } from '../core/errors.ts';
 import { type Awaitable, pace } from '../core/pacing.ts';
+import type { Link } from '../devices/device.ts';
 import { unary } from '../graph/build/elementwise.ts';
 import { matmul } from '../graph/build/matmul.ts';
 import type { Node } from '../graph/node.ts';
 import { placeholder, planOf } from '../graph/placeholder.ts';
 import type { Memory } from '../memory/memory.ts';
-import type { Link, Profile } from './profile.ts';
+import type { Profile } from './profile.ts';
 import { quantile } from './samples.ts';
 import type { Trial, Workbench } from './workbench.ts';
 
@@ -133,7 +134,7 @@ async function links(bench: Workbench, memory: Memory): Promise<{ upload: Link; 
 
 /** The times from the first of some tiny launches until the device reports them done. */
 async function roundTrips(bench: Workbench, launches: number, repeats: number): Promise<number[]> {
-  const trial = await trialOf(bench, copyOf(32), false);
+  const trial = await trialOf(bench, copyOf(32), true);
   if (!trial) throw new OutOfMemoryError(`${bench.station.id} cannot run a probe`);
   const times = await wallTimes(bench, repeats, async () => {
     for (let launch = 0; launch < launches; launch++) {
@@ -152,6 +153,8 @@ export async function measureDelay(bench: Workbench): Promise<number> {
 }
 
 export async function measureProfile(bench: Workbench, memory: Memory, depth: Depth): Promise<Profile> {
+  const own = bench.station.device.figures?.();
+  if (own) return { ...own, source: 'quick', measuredAt: Date.now(), openMs: bench.station.openMs };
   const roundTripMs = quantile(await roundTrips(bench, 1, 9), 0.5) as number;
   const queueMs = quantile(await roundTrips(bench, QUEUED_LAUNCHES, 4), 0.5) as number;
   const launchMs = Math.max(queueMs - roundTripMs, queueMs / 10) / QUEUED_LAUNCHES;

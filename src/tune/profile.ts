@@ -1,30 +1,13 @@
 /** A device's peaks and costs, and the roofline that they give. */
 import type { DType } from '../core/dtype.ts';
-import type { DeviceInfo, DeviceKind } from '../devices/device.ts';
+import type { DeviceInfo, DeviceKind, Figures, Link } from '../devices/device.ts';
 import type { Workload } from './workload.ts';
 
-/** A copy takes `latencyMs`, plus its bytes over the rate. */
-export interface Link {
-  readonly latencyMs: number;
-  readonly bytesPerSecond: number;
-}
-
-export interface Profile {
+export interface Profile extends Figures {
   /** `quick` probes take tens of milliseconds and cover f32; `full` ones cover every float dtype and larger sizes. */
   readonly source: 'estimate' | 'quick' | 'full' | 'override';
-  /** How the figures were got. */
-  readonly basis: string;
   /** Milliseconds since 1970; `null` for an estimate. */
   readonly measuredAt: number | null;
-  /** The best rate of a square product. */
-  readonly flopsPerSecond: Readonly<Partial<Record<DType, number>> & { f32: number }>;
-  /** The rate of a copy, reads and writes added, by the bytes that it touches, smallest first. */
-  readonly bandwidth: readonly { readonly bytes: number; readonly bytesPerSecond: number }[];
-  /** One more tiny launch in a queue, and the further wait for the queue to report that it is done. */
-  readonly launchMs: number;
-  readonly finishMs: number;
-  readonly upload: Link;
-  readonly download: Link;
   readonly openMs: number;
 }
 

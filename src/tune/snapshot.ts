@@ -3,7 +3,9 @@ import * as v from 'valibot';
 import { DTYPES } from '../core/dtype.ts';
 import { FileError } from '../core/errors.ts';
 import { hashOfText } from '../core/hash.ts';
+import { amount, list, positive, text } from '../core/schema.ts';
 import { DEVICE_KINDS } from '../devices/device.ts';
+import { PEAKS } from '../devices/peaks.ts';
 import { type DeviceKnowledge, type Knowledge, MAX_BUCKETS, type Standings } from './knowledge.ts';
 import { ERRORS_KEPT } from './model.ts';
 
@@ -15,28 +17,14 @@ const MAX_BARRED = 16;
 /** Above what the other limits allow a file to reach. */
 export const MAX_SNAPSHOT_LENGTH = 32 * 2 ** 20;
 
-const text = v.pipe(v.string(), v.maxLength(500));
-const amount = v.pipe(v.number(), v.finite(), v.minValue(0));
-const positive = v.pipe(v.number(), v.finite(), v.minValue(1e-12));
 const link = v.object({ latencyMs: amount, bytesPerSecond: positive });
-const list = <Item extends v.GenericSchema>(
-  item: Item,
-  most: number,
-): v.GenericSchema<unknown, v.InferOutput<Item>[]> => v.pipe(v.array(v.unknown()), v.maxLength(most), v.array(item));
 const errors = list(v.pipe(v.number(), v.finite()), ERRORS_KEPT);
 
 const PROFILE = v.object({
   source: v.picklist(['quick', 'full']),
   basis: text,
   measuredAt: amount,
-  flopsPerSecond: v.object({
-    f32: positive,
-    f64: v.optional(positive),
-    f16: v.optional(positive),
-    bf16: v.optional(positive),
-  }),
-  bandwidth: v.pipe(list(v.object({ bytes: positive, bytesPerSecond: positive }), 32), v.minLength(1)),
-  launchMs: amount,
+  ...PEAKS.entries,
   finishMs: amount,
   upload: link,
   download: link,

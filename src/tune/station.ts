@@ -39,7 +39,8 @@ export class Station {
   }
 
   get profile(): Profile {
-    const profile = this.knowledge.profile ?? this.#estimate;
+    const known = this.knowledge.profile ?? this.#estimate;
+    const profile: Profile = this.device.figures ? { ...known, ...this.device.figures(), source: 'quick' } : known;
     return this.override
       ? { ...profile, ...this.override, source: 'override', basis: 'set by the profiles option' }
       : profile;

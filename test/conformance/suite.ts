@@ -10,7 +10,7 @@ import { oracle } from '../oracle/reference.ts';
 import { probe } from './probe.ts';
 import { EFFORT, NAMED_DEVICES, SEED } from './settings.ts';
 
-const KINDS = ['cpu', 'wasm', 'cuda', 'webgpu', 'opencl'];
+const KINDS = ['cpu', 'wasm', 'cuda', 'webgpu', 'opencl', 'remote'];
 /** Emulated GPUs take far longer to compile a kernel than to run it, so they get this share of the random cases. */
 const SOFTWARE_SHARE = 0.25;
 /** From the third use on, weights are taken in their packed forms. */
@@ -123,13 +123,25 @@ async function faultOf(result, expected): Promise<string | undefined> {
   );
 }
 
+/** A worker of the suite's own, which has to accept every step that the planner makes. */
+async function startCluster() {
+  const { hasNatsServer, startServer, startWorker } = await import('../worker/cluster.ts');
+  if (!hasNatsServer) throw new DeviceUnavailableError('nats-server is not installed');
+  const server = await startServer();
+  const remote = { servers: server.url, timeoutMs: 120_000 };
+  const worker = await startWorker(remote, 'suite', { leaseMs: 600_000 });
+  afterAll(() => worker.stop().finally(server.kill));
+  return { remote };
+}
+
 /** The first device of a kind, or why there is none. A device that was asked for by name has to be there. */
 async function open(name: string): Promise<Device | string> {
   const kind = name.split(':')[0];
   // Where there is no GPU, this points Dawn at a software driver.
   if (kind === 'webgpu') await import('../devices/webgpu/dawn.ts');
   try {
-    const devices = (await nodePlatform.backends[kind]?.({})) ?? [];
+    const options = kind === 'remote' ? await startCluster() : {};
+    const devices = (await nodePlatform.backends[kind]?.(options)) ?? [];
     const device = devices.find(({ info }) => name === kind || info.id === name);
     await Promise.all(devices.filter((other) => other !== device).map((other) => other.close()));
     if (!device) throw new DeviceUnavailableError(`${name}: not found`);

@@ -6,9 +6,9 @@
  * and lanes are different rows. Each team serves a few positions of the block, which share the loads that they can.
  */
 import type { ReduceOp, Term } from '../../graph/step.ts';
+import { variesFrom } from '../../graph/step.ts';
 import type { Value } from '../../ir/value.ts';
 import { REGISTER_TYPE } from '../../ops/storage.ts';
-import { variesFrom } from '../formula.ts';
 import type { Bound, ValueSlot } from '../launch.ts';
 import { combine, identityOf, type Partial } from '../reducer.ts';
 import { type EpilogueSpec, positionsAt, resultFrom, termAt } from './epilogue.ts';

@@ -1,6 +1,5 @@
 /** Rewrites and analyses of the formulas of reductions. */
-import type { Formula, Term } from '../../../graph/step.ts';
-import { variesFrom } from '../../formula.ts';
+import { type Formula, type Term, variesFrom } from '../../../graph/step.ts';
 import { termCost } from '../cost.ts';
 
 /** A term that takes this many instructions costs more to compute again than to store and load. */

@@ -1,0 +1,143 @@
+/** This machine's devices, served to clients that are not trusted. It knows requests and answers, and nothing of NATS. */
+import { DTYPES } from '../core/dtype.ts';
+import { ArgumentError, DeviceUnavailableError } from '../core/errors.ts';
+import type { NetworkReading } from '../devices/device.ts';
+import type { Platform } from '../devices/platform.ts';
+import {
+  type AnswerOf,
+  checkFrame,
+  decodeFrame,
+  type Endpoint,
+  encodeFrame,
+  type Frame,
+  REQUESTS,
+  type RequestOf,
+} from '../devices/remote/protocol.ts';
+import type { Seat } from '../dispatch/seat.ts';
+import { unary } from '../graph/build/elementwise.ts';
+import { placeholder, planOf } from '../graph/placeholder.ts';
+import type { Options } from '../runtime/options.ts';
+import { Runtime } from '../runtime/runtime.ts';
+import { Client, faultOf, type Respond } from './client.ts';
+import { Budget, type Limits } from './limits.ts';
+import { Workspace } from './workspace.ts';
+
+/** The time over which the load is averaged. */
+const LOAD_WINDOW_MS = 2000;
+
+export type Offer = Omit<AnswerOf<'open'>, 'instance'>;
+
+function offerOf(seats: readonly Seat[], { memoryBytes, leaseMs }: Limits): Offer {
+  const [fastest] = seats.toSorted((a, b) => b.profile.flopsPerSecond.f32 - a.profile.flopsPerSecond.f32);
+  if (!fastest) throw new DeviceUnavailableError('this machine has no device to offer');
+  const { name, driver, hardware } = fastest.device.info;
+  const { flopsPerSecond, bandwidth, launchMs } = fastest.profile;
+  const dtypes = DTYPES.filter((dtype) => {
+    const [{ step }] = planOf(unary('abs', placeholder([2], dtype))).steps;
+    return seats.some(({ device }) => !device.candidates(step)[Symbol.iterator]().next().done);
+  });
+  const maxBufferBytes = Math.min(memoryBytes, Math.max(...seats.map(({ device }) => device.info.maxBufferBytes)));
+  const peaks = { flopsPerSecond, bandwidth: [...bandwidth], launchMs };
+  return { name, driver, computeUnits: hardware.computeUnits, peaks, dtypes, memoryBytes, maxBufferBytes, leaseMs };
+}
+
+export class Worker {
+  readonly budget: Budget;
+  /** Tells it from an earlier worker of the same name. */
+  instance = '';
+  readonly #limits: Limits;
+  readonly #tuned: Runtime;
+  /** For clients that want the same bits every time. It opens no device until one does. */
+  readonly #fixed: Runtime;
+  readonly #clients = new Map<string, Client>();
+  #offer: Offer | undefined;
+  #sweeper: NodeJS.Timeout | undefined;
+  #load = { share: 0, at: 0 };
+
+  constructor(platform: Platform, options: Options, limits: Limits) {
+    this.#limits = limits;
+    this.budget = new Budget(limits.memoryBytes);
+    this.#tuned = new Runtime(platform, {}, options);
+    this.#fixed = new Runtime(platform, {}, { ...options, deterministic: true });
+  }
+
+  /** Opens and measures every device. */
+  async start(): Promise<Offer> {
+    this.#offer = offerOf(await this.#tuned.engine.openAll(), this.#limits);
+    this.#sweeper = setInterval(() => this.#expireLeases(), this.#limits.leaseMs / 4).unref();
+    return this.#offer;
+  }
+
+  /** Never throws: whatever is wrong with a request goes back as a refusal. */
+  handle(endpoint: Endpoint, data: Uint8Array, respond: Respond): void {
+    try {
+      const frame = decodeFrame(data);
+      if (endpoint === 'run') {
+        const batch = checkFrame(REQUESTS.run, frame);
+        this.#clientOf(batch.header.session).take(batch, respond);
+      } else {
+        respond(this.#answer(endpoint, frame));
+      }
+    } catch (error) {
+      respond(encodeFrame({ refusal: faultOf(error) }));
+    }
+  }
+
+  async stop(): Promise<void> {
+    clearInterval(this.#sweeper);
+    for (const session of this.#clients.keys()) this.#dismiss(session);
+    await Promise.all([this.#tuned.engine.close(), this.#fixed.engine.close()]);
+  }
+
+  #answer(endpoint: Exclude<Endpoint, 'run'>, frame: Frame): Uint8Array {
+    if (endpoint === 'open') return encodeFrame(this.#admit(checkFrame(REQUESTS.open, frame).header));
+    if (endpoint === 'close') {
+      this.#dismiss(checkFrame(REQUESTS.close, frame).header.session);
+      return encodeFrame({});
+    }
+    const { session, echoBytes } = checkFrame(REQUESTS.ping, frame).header;
+    const { received, answered } = this.#clientOf(session);
+    return encodeFrame({ received, answered, status: this.#status() }, new Uint8Array(echoBytes));
+  }
+
+  #admit({ session, deterministic }: RequestOf<'open'>): AnswerOf<'open'> {
+    if (!this.#clients.has(session)) {
+      const { maxClients } = this.#limits;
+      if (this.#clients.size >= maxClients)
+        throw new DeviceUnavailableError(`it has its ${maxClients} clients already`);
+      const workspace = new Workspace((deterministic ? this.#fixed : this.#tuned).engine, this.budget, this.#limits);
+      this.#clients.set(session, new Client(workspace, (ms) => this.#noteBusy(ms)));
+    }
+    return { ...(this.#offer as Offer), instance: this.instance };
+  }
+
+  #clientOf(session: string): Client {
+    const client = this.#clients.get(session);
+    if (!client) throw new ArgumentError('the worker does not know this session: it restarted, or the lease ran out');
+    client.heardAt = performance.now();
+    return client;
+  }
+
+  #dismiss(session: string): void {
+    this.#clients.get(session)?.close();
+    this.#clients.delete(session);
+  }
+
+  #expireLeases(): void {
+    const oldest = performance.now() - this.#limits.leaseMs;
+    for (const [session, { heardAt }] of this.#clients) if (heardAt < oldest) this.#dismiss(session);
+  }
+
+  /** Returns the load: a moving average of the time spent on commands. */
+  #noteBusy(ms: number): number {
+    const at = performance.now();
+    const share = this.#load.share * Math.exp((this.#load.at - at) / LOAD_WINDOW_MS) - Math.expm1(-ms / LOAD_WINDOW_MS);
+    this.#load = { share, at };
+    return Math.min(share, 1);
+  }
+
+  #status(): NetworkReading['worker'] {
+    const queued = [...this.#clients.values()].reduce((sum, { received, answered }) => sum + received - answered, 0);
+    return { load: this.#noteBusy(0), queued, thermal: 'unknown', celsius: null };
+  }
+}
