@@ -95,7 +95,13 @@ export async function serve(worker: Worker, name: string, remote: RemoteOptions)
       await end();
       if (error) throw error;
     });
-    return { offer, stopped, stop: () => connection.close().then(() => stopped) };
+    const stop = async (): Promise<void> => {
+      // Stopping the service waits for the server, which may be gone.
+      void service.stop();
+      await connection.close();
+      await stopped;
+    };
+    return { offer, stopped, stop };
   } catch (error) {
     await end();
     throw error;

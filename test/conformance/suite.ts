@@ -11,7 +11,7 @@ import { probe } from './probe.ts';
 import { EFFORT, NAMED_DEVICES, SEED } from './settings.ts';
 
 const KINDS = ['cpu', 'wasm', 'cuda', 'webgpu', 'opencl', 'remote'];
-/** Emulated GPUs take far longer to compile a kernel than to run it, so they get this share of the random cases. */
+/** Emulated GPUs compile slowly, and a worker repeats the CPU's kernels, so they get this share of the random cases. */
 const SOFTWARE_SHARE = 0.25;
 /** From the third use on, weights are taken in their packed forms. */
 const USES_TO_PACK = 4;
@@ -74,7 +74,9 @@ export class Subject {
 
   /** A seeded property over a record of arbitraries. */
   forAll(cases: number, arbitraries, holds) {
-    const numRuns = Math.ceil(cases * EFFORT * (this.info.software ? SOFTWARE_SHARE : 1));
+    const numRuns = Math.ceil(
+      cases * EFFORT * (this.info.software || this.info.kind === 'remote' ? SOFTWARE_SHARE : 1),
+    );
     const property = fc.asyncProperty(fc.record(arbitraries, { noNullPrototype: true }), holds);
     return fc.assert(property, { seed: SEED, numRuns, unbiased: true, includeErrorInReport: true });
   }

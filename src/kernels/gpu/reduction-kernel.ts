@@ -5,8 +5,7 @@
  * `along` that, a team's members are neighbours and lanes are positions in a row. When it runs `across`, neighbours
  * and lanes are different rows. Each team serves a few positions of the block, which share the loads that they can.
  */
-import type { ReduceOp, Term } from '../../graph/step.ts';
-import { variesFrom } from '../../graph/step.ts';
+import { type ReduceOp, type Term, variesFrom } from '../../graph/step.ts';
 import type { Value } from '../../ir/value.ts';
 import { REGISTER_TYPE } from '../../ops/storage.ts';
 import type { Bound, ValueSlot } from '../launch.ts';
