@@ -4,7 +4,7 @@ import { dirname, join, normalize, sep } from 'node:path';
 
 /** `.` is the entry points, directly in src/. */
 const LAYERS =
-  'core ir ops graph kernels emit formats sensors devices memory tune dispatch runtime monitor files onnx worker . cli'.split(
+  'core ir ops graph kernels emit formats devices sensors memory tune dispatch runtime monitor files onnx worker . cli'.split(
     ' ',
   );
 

@@ -2,12 +2,15 @@ import { nodeAccess } from './files/node-access.ts';
 import { assemble, type Ridgepoint } from './library.ts';
 import { nodePlatform, optionsFromEnvironment } from './node-platform.ts';
 import type { Options } from './runtime/options.ts';
+import type { OpenSensors } from './sensors/sensors.ts';
 
 export * from './public.ts';
 
+const openSensors: OpenSensors = async () => (await import('./sensors/node.ts')).openNodeSensors();
+
 /** Another runtime, with the same functions as the default one. Tensors belong to the runtime that made them. */
 export function createRuntime(options: Options = {}): Ridgepoint {
-  return assemble(nodePlatform, nodeAccess, optionsFromEnvironment(), options);
+  return assemble(nodePlatform, nodeAccess, openSensors, optionsFromEnvironment(), options);
 }
 
 // biome-ignore format: one line per group of the reference
@@ -17,5 +20,7 @@ export const {
   load, loadAll, save, toBytes, loadOnnx,
   tune, tuningResults, exportTuning, importTuning, clearTuning,
   analyze, crossovers,
+  devices, environment, stats, benchmark, recommendPowerState,
+  on, eventHistory, sensorHistory, exportTrace, exportMetrics,
   configure, close,
 }: Ridgepoint = createRuntime();

@@ -3,13 +3,26 @@
 import { createRequire } from 'node:module';
 import { Command } from 'commander';
 import { messageOf } from '../core/errors.ts';
+import { registerBench } from './bench.ts';
+import { registerDevices } from './devices.ts';
 import { registerExplain } from './explain.ts';
 import { clearProgress, oneLine } from './output.ts';
+import { registerReport } from './report.ts';
 import { registerRun } from './run.ts';
+import { registerTop } from './top.ts';
 import { registerTune } from './tune.ts';
 import { registerWorker } from './worker.ts';
 
-const COMMANDS: readonly ((program: Command) => void)[] = [registerRun, registerExplain, registerTune, registerWorker];
+const COMMANDS: readonly ((program: Command) => void)[] = [
+  registerRun,
+  registerDevices,
+  registerExplain,
+  registerTune,
+  registerBench,
+  registerTop,
+  registerReport,
+  registerWorker,
+];
 
 const { description, version } = createRequire(import.meta.url)('ridgepoint/package.json');
 const program = new Command('ridgepoint').description(description).version(version);

@@ -23,7 +23,7 @@ export interface Conditions {
   readonly powerConstrained: boolean;
   /** The share of host memory in use, or of the container's limit. */
   readonly memoryPressure: number;
-  /** By `DeviceInfo.chip`. */
+  /** The chip behind each device, by the device's id: two cards of one model have the same `DeviceInfo.chip`. */
   readonly chips: Readonly<Record<string, ChipConditions>>;
 }
 
@@ -44,7 +44,7 @@ export function powerOf(info: DeviceInfo | undefined, conditions: Conditions): P
   const guess = cores
     ? { idleWatts: cores * ESTIMATED_CORE.idleWatts, busyWatts: cores * ESTIMATED_CORE.busyWatts }
     : ESTIMATED_ACCELERATOR;
-  const read = info && conditions.chips[info.chip]?.power;
+  const read = info && conditions.chips[info.id]?.power;
   const idleWatts = read?.idleWatts ?? guess.idleWatts;
   const busyWatts = Math.max(idleWatts, read?.busyWatts ?? idleWatts + guess.busyWatts - guess.idleWatts);
   return { idleWatts, busyWatts, isMeasured: read?.busyWatts !== undefined };

@@ -60,7 +60,7 @@ function refusalOf(seat: Seat, binding: Binding, bytes: readonly number[], freeB
 
 export function seatOffer(seat: Seat, plan: Plan, bindings: readonly Binding[], conditions: Conditions): Offer {
   const { info } = seat.device;
-  const chip = conditions.chips[info.chip];
+  const chip = conditions.chips[info.id];
   const quotes = bindings.map((binding, step): Quote => {
     const { inputs, output } = plan.steps[step];
     const bytes = [output, ...inputs].map((buffer) => plan.bytes[buffer]);

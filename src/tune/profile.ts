@@ -3,12 +3,16 @@ import type { DType } from '../core/dtype.ts';
 import type { DeviceInfo, DeviceKind, Figures, Link } from '../devices/device.ts';
 import type { Workload } from './workload.ts';
 
+export const LOAD_FIGURES = ['idleWatts', 'busyWatts', 'idleC', 'busyC', 'busyClockMHz', 'flopsPerJoule'] as const;
+
 export interface Profile extends Figures {
   /** `quick` probes take tens of milliseconds and cover f32; `full` ones cover every float dtype and larger sizes. */
   readonly source: 'estimate' | 'quick' | 'full' | 'override';
   /** Milliseconds since 1970; `null` for an estimate. */
   readonly measuredAt: number | null;
   readonly openMs: number;
+  /** At rest and under a sustained product, as far as sensors tell. */
+  readonly load?: Readonly<Partial<Record<(typeof LOAD_FIGURES)[number], number>>>;
 }
 
 function estimate(

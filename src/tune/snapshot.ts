@@ -8,6 +8,7 @@ import { DEVICE_KINDS } from '../devices/device.ts';
 import { PEAKS } from '../devices/peaks.ts';
 import { type DeviceKnowledge, type Knowledge, MAX_BUCKETS, type Standings } from './knowledge.ts';
 import { ERRORS_KEPT } from './model.ts';
+import { LOAD_FIGURES } from './profile.ts';
 
 const FORMAT = 'ridgepoint-tuning';
 const VERSION = 1;
@@ -29,6 +30,7 @@ const PROFILE = v.object({
   upload: link,
   download: link,
   openMs: amount,
+  load: v.optional(v.record(v.picklist(LOAD_FIGURES), amount)),
 });
 
 const DEVICE = v.object({

@@ -111,7 +111,7 @@ describe('strategies', () => {
 
   it('holds a power budget by pacing', async () => {
     const { matrix, repeat, sense, runtime } = simulate({ card: null, powerBudgetWatts: 30 });
-    sense({ chips: { host: { thermal: 'normal', power: { idleWatts: 10, busyWatts: 110 } } } });
+    sense({ chips: { cpu: { thermal: 'normal', power: { idleWatts: 10, busyWatts: 110 } } } });
     const a = matrix(512);
     await repeat(5, () => a.matmul(a));
     const [seat] = runtime.engine.fleet.seats;

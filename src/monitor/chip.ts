@@ -1,0 +1,141 @@
+/** One piece of silicon over time: its latest reading, its thermal state, what it draws, and the events it raises. */
+import type { ChipConditions, ThermalState } from '../dispatch/conditions.ts';
+import type { Seat } from '../dispatch/seat.ts';
+import { Counter } from '../sensors/counter.ts';
+import { clampShare, isPresent, valueIn } from '../sensors/reading.ts';
+import type { ChipReading } from '../sensors/sensors.ts';
+import type { EventLog, SensorEventType } from './events.ts';
+import { Meter } from './meter.ts';
+import { isHot, nextThermalState } from './thermal.ts';
+
+/** Smaller changes are routine, and would crowd the history. */
+const TREND_C = 5;
+const SPIKE_RATIO = 1.3;
+const LEAST_SPIKE_WATTS = 10;
+/** A card at its power cap meets and leaves it many times a second, which counts as one spell. */
+const THROTTLING_GAP_MS = 2000;
+
+const THERMAL_ACTIONS: Partial<Record<ThermalState, string>> = {
+  elevated: 'placement counts it as slower',
+  critical: 'work goes to another device where one can serve',
+};
+
+interface Mark {
+  readonly value: number;
+  readonly atMs: number;
+}
+
+export class Chip<Read extends ChipReading = ChipReading> {
+  reading: Read;
+  /** The open devices that run on it. */
+  seats: readonly Seat[] = [];
+  thermal: ThermalState = 'unknown';
+  /** Of the latest interval, the share in which this runtime kept it busy. */
+  busyShare = 0;
+  readonly #fallbackName: string;
+  readonly #log: EventLog;
+  readonly #meter = new Meter();
+  readonly #counters = { clock: new Counter(), busy: new Counter(), energy: new Counter() };
+  readonly #marks: { celsius?: Mark; watts?: Mark } = {};
+  readonly #throttledAtMs = { thermalThrottling: -Infinity, powerThrottling: -Infinity };
+  #isFanStarted = false;
+
+  constructor(fallbackName: string, reading: Read, log: EventLog) {
+    this.#fallbackName = fallbackName;
+    this.reading = reading;
+    this.#log = log;
+  }
+
+  get name(): string {
+    return this.seats[0]?.id ?? this.#fallbackName;
+  }
+
+  /** As learned from this process's work, or else from the device's profile. The user's own figures come first. */
+  powerFor(seat: Seat | undefined): ChipConditions['power'] {
+    const [chosen, profiled] = [seat?.override?.load, seat?.profile.load];
+    return {
+      idleWatts: chosen?.idleWatts ?? this.#meter.idleWatts ?? profiled?.idleWatts,
+      busyWatts: chosen?.busyWatts ?? this.#meter.busyWatts ?? profiled?.busyWatts,
+    };
+  }
+
+  update(reading: Read, seats: readonly Seat[], nowMs: number): void {
+    const before = { reading: this.reading, thermal: this.thermal };
+    this.reading = reading;
+    this.seats = seats;
+    this.thermal = nextThermalState(this.thermal, reading);
+    this.#learn(nowMs);
+    this.#reportHeat(before.thermal, nowMs);
+    this.#reportFan(before.reading);
+    this.#reportPower(before.reading, nowMs);
+    this.#reportThrottling('thermalThrottling', reading.thermalThrottled === true, nowMs);
+    this.#reportThrottling('powerThrottling', reading.powerThrottled === true, nowMs);
+  }
+
+  #learn(nowMs: number): void {
+    const { clock, busy, energy } = this.#counters;
+    const { energyJoules, utilization, watts } = this.reading;
+    const ms = valueIn(clock.rise(nowMs));
+    const busyMs = valueIn(busy.rise(this.seats.reduce((sum, seat) => sum + seat.busyMs, 0)));
+    const counted = energy.rise(energyJoules);
+    if (!ms || busyMs === undefined) return;
+    this.busyShare = clampShare(busyMs / ms);
+    const joules = isPresent(counted) ? counted : isPresent(watts) ? (watts * ms) / 1000 : undefined;
+    // An interval with no draw is one in which the counter could not be followed.
+    if (!joules) return;
+    const interval = { ms, joules, busyShare: this.busyShare, utilization: valueIn(utilization) };
+    this.#meter.add(interval, this.seats[0]?.profile.load?.idleWatts);
+  }
+
+  #reportHeat(before: ThermalState, nowMs: number): void {
+    const celsius = valueIn(this.reading.temperatureC);
+    const alert = {
+      type: 'thermalAlert',
+      device: this.name,
+      reason: celsius === undefined ? this.thermal : `${this.thermal} at ${celsius} °C`,
+      action: this.seats.length > 0 ? THERMAL_ACTIONS[this.thermal] : null,
+    } as const;
+    if (this.thermal !== before) this.#log.track(false, alert);
+    this.#log.track(isHot(this.thermal), { ...alert, action: alert.action ?? null });
+
+    const mark = this.#marks.celsius;
+    if (celsius === undefined || (mark && Math.abs(celsius - mark.value) < TREND_C)) return;
+    this.#marks.celsius = { value: celsius, atMs: nowMs };
+    if (mark)
+      this.#change(celsius > mark.value ? 'temperatureRising' : 'temperatureFalling', mark, celsius, '°C', nowMs);
+  }
+
+  #reportFan(before: ChipReading): void {
+    this.#isFanStarted = this.reading.fanRunning === true && (this.#isFanStarted || before.fanRunning === false);
+    this.#log.track(this.#isFanStarted, { type: 'fanStart', device: this.name, reason: 'the fan began to turn' });
+  }
+
+  #reportPower(before: ChipReading, nowMs: number): void {
+    const [from, to] = [before.powerState, this.reading.powerState];
+    if (isPresent(from) && isPresent(to) && from !== to)
+      this.#log.note({ type: 'powerStateChange', device: this.name, reason: `from ${from} to ${to}` });
+
+    const [mark, watts] = [this.#marks.watts, valueIn(this.reading.watts)];
+    this.#marks.watts = watts === undefined ? undefined : { value: watts, atMs: nowMs };
+    if (!mark || watts === undefined) return;
+    const [low, high] = [Math.min(watts, mark.value), Math.max(watts, mark.value)];
+    if (high >= SPIKE_RATIO * low && high - low >= LEAST_SPIKE_WATTS)
+      this.#change(watts > mark.value ? 'powerSpike' : 'powerDrop', mark, watts, 'W', nowMs);
+  }
+
+  #reportThrottling(type: 'thermalThrottling' | 'powerThrottling', isThrottled: boolean, nowMs: number): void {
+    if (isThrottled) this.#throttledAtMs[type] = nowMs;
+    const isThermal = type === 'thermalThrottling';
+    this.#log.track(nowMs - this.#throttledAtMs[type] < THROTTLING_GAP_MS, {
+      type,
+      device: this.name,
+      reason: `the chip slowed itself ${isThermal ? 'to cool down' : 'to keep within its power limit'}`,
+      action: (isThermal && this.seats.length > 0 && THERMAL_ACTIONS.critical) || null,
+    });
+  }
+
+  #change(type: SensorEventType, from: Mark, to: number, unit: string, nowMs: number): void {
+    const reason = `from ${Math.round(from.value)} to ${Math.round(to)} ${unit}`;
+    this.#log.note({ type, device: this.name, reason }, Math.round(nowMs - from.atMs));
+  }
+}

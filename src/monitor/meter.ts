@@ -1,0 +1,72 @@
+/**
+ * Learns what a chip draws at rest and at work. Its counter moves in steps of about 100 ms and counts everything on
+ * the chip, so energy is set against our own busy time over windows of seconds:
+ *
+ *   mean watts = idle + busy share × (busy − idle)
+ */
+import { Samples } from '../tune/samples.ts';
+
+export interface Interval {
+  readonly ms: number;
+  readonly joules: number;
+  /** The share of it in which this runtime kept the chip busy, and in which anyone did. */
+  readonly busyShare: number;
+  readonly utilization: number | undefined;
+}
+
+/** Longer windows see past the counter's steps; shorter ones learn sooner. */
+export const WINDOW_MS = { idle: 1000, busy: 2000 };
+const WINDOWS_KEPT = 9;
+const MOST_IDLE_SHARE = 0.05;
+/** Below this, dividing by the share would magnify the counter's error too much. */
+const LEAST_BUSY_SHARE = 0.2;
+/** From this on, a window needs no idle figure to stand for full load. */
+const FULL_SHARE = 0.85;
+/** Use beyond our own by this much is another process's, whose energy is not ours to learn from. */
+const FOREIGN_SHARE = 0.3;
+
+type Phase = keyof typeof WINDOW_MS;
+
+function phaseOf({ busyShare, utilization = busyShare }: Interval): Phase | undefined {
+  if (Math.max(busyShare, utilization) <= MOST_IDLE_SHARE) return 'idle';
+  return busyShare >= LEAST_BUSY_SHARE && utilization <= busyShare + FOREIGN_SHARE ? 'busy' : undefined;
+}
+
+/** The draw of a chip that is never idle, from one that was idle for part of the time. */
+export function fullLoadWatts(meanWatts: number, busyShare: number, idleWatts: number | undefined): number | undefined {
+  if (idleWatts === undefined) return busyShare >= FULL_SHARE ? meanWatts : undefined;
+  return idleWatts + Math.max(0, meanWatts - idleWatts) / busyShare;
+}
+
+export class Meter {
+  readonly #watts = { idle: new Samples(WINDOWS_KEPT), busy: new Samples(WINDOWS_KEPT) };
+  #phase: Phase | undefined;
+  #window = { ms: 0, joules: 0, busyMs: 0 };
+
+  get idleWatts(): number | undefined {
+    return this.#watts.idle.median();
+  }
+
+  get busyWatts(): number | undefined {
+    return this.#watts.busy.median();
+  }
+
+  /** `knownIdleWatts` serves until an idle window has been seen. */
+  add(interval: Interval, knownIdleWatts: number | undefined): void {
+    const phase = phaseOf(interval);
+    const isSteady = phase !== undefined && phase === this.#phase;
+    this.#phase = phase;
+    // The first interval of a phase holds the end of the one before.
+    if (isSteady) {
+      const ms = this.#window.ms + interval.ms;
+      const joules = this.#window.joules + interval.joules;
+      const busyMs = this.#window.busyMs + interval.busyShare * interval.ms;
+      this.#window = { ms, joules, busyMs };
+      if (ms < WINDOW_MS[phase]) return;
+      const mean = (1000 * joules) / ms;
+      const watts = phase === 'idle' ? mean : fullLoadWatts(mean, busyMs / ms, this.idleWatts ?? knownIdleWatts);
+      if (watts !== undefined) this.#watts[phase].add(watts);
+    }
+    this.#window = { ms: 0, joules: 0, busyMs: 0 };
+  }
+}
