@@ -1,91 +1,136 @@
 /**
  * Every kind of operation, by dtype and layout, as a share of the device's measured roofline, worst first. The time is
- * from the call until the result is ready on the device, and the work is the least that the operation could do.
+ * from the call until the result is ready on the device. `docs/rooflines.md` gives the method.
  *
- *   node bench/rooflines.ts [--device ID] [--side N] [--worst N] [PART OF A NAME...]
+ *   node bench/rooflines.ts [--device ID] [--side N]... [--rounds N] [--worst N] [--files] [PATTERN OF NAMES...]
  */
 import { parseArgs } from 'node:util';
-import { BYTES, DTYPES, isFloat } from '../src/core/dtype.ts';
+import { BYTES, DTYPES, type DType } from '../src/core/dtype.ts';
 import { nodePlatform } from '../src/node-platform.ts';
 import { runtimeFunctions } from '../src/runtime/api.ts';
 import { Runtime } from '../src/runtime/runtime.ts';
 import type { Tensor } from '../src/runtime/tensor.ts';
-import { bandwidthAt, peakFlops } from '../src/tune/profile.ts';
+import { bandwidthAt, type Profile, peakFlops } from '../src/tune/profile.ts';
 import { median, rounded } from './figures.ts';
+import { conversionFlops, functionFlops } from './rooflines/arithmetic.ts';
+import { CASES, type Case, type Operands } from './rooflines/cases.ts';
+import { type Timing, timeFiles } from './rooflines/files.ts';
 
-const { values: options, positionals: filters } = parseArgs({
+const { values: options, positionals: patterns } = parseArgs({
   allowPositionals: true,
   options: {
     device: { type: 'string', default: 'cpu' },
-    side: { type: 'string', default: '2039' },
+    side: { type: 'string', multiple: true, default: ['7', '251', '2039'] },
+    rounds: { type: 'string', default: '2' },
     worst: { type: 'string', default: '30' },
+    files: { type: 'boolean', default: false },
   },
 });
-const side = Number(options.side);
+const REPEATS = 5;
+/** Drivers compile this many kernels side by side. */
+const COMPILED_TOGETHER = 12;
+
 const runtime = new Runtime(nodePlatform, {}, { devices: [options.device], tuning: 'off' });
 const api = runtimeFunctions(runtime);
 const [seat] = await runtime.engine.openAll();
-await runtime.engine.tuner.profile(seat, 'full');
+const dialect = { indexBits: 32, fusedMultiplyAdd: true, nativeHalf: seat.device.info.kind !== 'wasm' } as const;
+const profiles: Profile[] = [];
 
-const image = (x: Tensor): Tensor => x.reshape([1, 1, side, side]);
-const order = await api.rand([side], { seed: 3 }).mul(side).cast('i32').ready();
-const named = (names: string, call: (x: Tensor, name: string) => Tensor) =>
-  names.split(' ').map((name) => [name, (x: Tensor) => call(x, name)]);
-const OPERATIONS: Record<string, (x: Tensor) => Tensor> = Object.fromEntries([
-  ...named('abs relu sqrt exp log sin erf tanh sigmoid silu softplus gelu', (x, name) => x[name]()),
-  ...named('add div maximum pow lt', (x, name) => x[name](x.slice([0], [1]))),
-  ...named('softmax layerNorm sum max argmax', (x, name) => x[name]()),
-  ...named('sum max argmax var', (x, name) => x[name](1)).map(([name, call]) => [`${name} of rows`, call]),
-  ['topK', (x: Tensor) => x.topK(8).indices],
-  ['take', (x: Tensor) => x.take(order, 0)],
-  ['concat', (x: Tensor) => api.concat([x, x], 1)],
-  ['pad', (x: Tensor) => x.pad(1)],
-  ['maxPool2d', (x: Tensor) => image(x).maxPool2d(2)],
-  ['avgPool2d', (x: Tensor) => image(x).avgPool2d(3, { stride: 2, padding: 1 })],
-  ['matvec', (x: Tensor) => x.matmul(x.slice([0], [1]).T)],
-  ['matmul', (x: Tensor) => x.matmul(x.slice([0, 0], [side, side >> 3]))],
-]);
-const FLOAT_ONLY = /sqrt|exp|log|sin|erf|tanh|sigmoid|silu|soft|gelu|div|pow|Norm|var|avg|mat/;
-
-async function timeOf(build: () => Tensor): Promise<{ ms: number; outputBytes: number }> {
-  const times: number[] = [];
-  let outputBytes = 0;
-  while (times.length < 7) {
-    const start = performance.now();
-    const result = await api.scope(build).ready();
-    times.push(performance.now() - start);
-    outputBytes = result.size * BYTES[result.dtype];
-    result.dispose();
-  }
-  return { ms: median(times.slice(2)), outputBytes };
+interface Measured {
+  readonly ms: number;
+  readonly bytes: number;
+  readonly flops: number;
+  /** The dtype whose peak applies. */
+  readonly unit: DType;
 }
 
-const rows = [];
-for (const dtype of DTYPES.filter((each) => each !== 'bool' && (each !== 'f64' || seat.profile.flopsPerSecond.f64))) {
-  const x = await api.rand([side, side], { seed: 1 }).mul(4).add(0.5).cast(dtype).ready();
-  for (const [name, call] of Object.entries(OPERATIONS)) {
-    for (const view of ['', '.T']) {
-      const label = `${name} ${dtype}${view}`;
-      if (
-        (!isFloat(dtype) && FLOAT_ONLY.test(name)) ||
-        (filters.length > 0 && !filters.some((part) => label.includes(part)))
-      )
-        continue;
-      const { ms, outputBytes } = await timeOf(() => call(view ? x.T : x));
-      const bytes = x.size * BYTES[dtype] + outputBytes;
-      const flops = name === 'matmul' ? 2 * side * side * (side >> 3) : 0;
-      const floorMs =
-        seat.profile.finishMs +
-        1000 * Math.max(bytes / bandwidthAt(seat.profile, bytes), flops / peakFlops(seat.profile, dtype));
-      rows.push({ case: label, ms: rounded(ms), 'GB/s': rounded(bytes / ms / 1e6), share: rounded(floorMs / ms) });
+function workOf({ maths, reads = 1, isProduct }: Case, x: Tensor, result: Tensor): Omit<Measured, 'ms'> {
+  const bytes = reads * x.size * BYTES[x.dtype] + result.size * BYTES[result.dtype];
+  if (isProduct) return { bytes, flops: 2 * result.size * x.shape[1], unit: x.dtype };
+  const unit = x.dtype === 'f64' ? 'f64' : 'f32';
+  if (maths.length === 0) return { bytes, flops: 0, unit };
+  const loading = reads * conversionFlops(dialect, x.dtype).load;
+  const each = maths.reduce((sum, op) => sum + functionFlops(dialect, op, x.dtype), loading);
+  // The lanes of a register hold four times as many bytes as floats.
+  const packing = BYTES[x.dtype] === 1 ? 1 / 4 : 1;
+  return { bytes, flops: x.size * each * packing + result.size * conversionFlops(dialect, result.dtype).store, unit };
+}
+
+/** The least time that any of the device's profiles allows. */
+function floorMs({ bytes, flops, unit }: Measured): number {
+  const best = (read: (profile: Profile) => number): number => Math.max(...profiles.map(read));
+  const seconds = Math.max(
+    bytes / best((each) => bandwidthAt(each, bytes)),
+    flops / best((each) => peakFlops(each, unit)),
+  );
+  return 1000 * seconds + Math.min(...profiles.map(({ finishMs }) => finishMs));
+}
+
+async function measure(side: number, dtype: DType, found: Map<string, Measured>): Promise<void> {
+  const chosen = CASES.filter(({ dtypes }) => dtypes.includes(dtype))
+    .flatMap((each) => ['', '.T'].map((view) => ({ ...each, view, label: `${each.name} ${dtype}${view}` })))
+    .filter(({ label }) => patterns.length === 0 || patterns.some((pattern) => new RegExp(pattern).test(label)));
+  if (chosen.length === 0) return;
+  const draw = (rows: number, seed: number): Promise<Tensor> => {
+    const unit = api.rand([rows, side], { seed });
+    const values = dtype === 'bool' ? unit.lt(0.5) : unit.mul(dtype === 'u8' || dtype === 'i32' ? 255 : 4).add(0.5);
+    return values.cast(dtype).ready();
+  };
+  const [x, other, row] = [await draw(side, 1), await draw(side, 2), await draw(1, 3)];
+  const order = await api.rand([side], { seed: 4 }).mul(side).cast('i32').ready();
+  const run = ({ call, view }: (typeof chosen)[number]): Promise<Tensor> =>
+    api.scope(() => call({ x: view ? x.T : x, other, row, order, concat: api.concat } satisfies Operands)).ready();
+  const together = seat.device.info.chip === 'host' ? 1 : COMPILED_TOGETHER;
+  for (let first = 0; first < chosen.length; first += together) {
+    const batch = chosen.slice(first, first + together);
+    for (const result of await Promise.all(batch.map(run))) result.dispose();
+    for (const each of batch) {
+      let best = found.get(each.label);
+      for (let repeat = 0; repeat < REPEATS; repeat++) {
+        const start = performance.now();
+        const result = await run(each);
+        const ms = performance.now() - start;
+        if (!best || ms < best.ms) best = { ...(best ?? workOf(each, x, result)), ms };
+        result.dispose();
+      }
+      found.set(each.label, best as Measured);
     }
   }
-  x.dispose();
+  for (const tensor of [x, other, row, order]) tensor.dispose();
 }
-rows.sort((a, b) => a.share - b.share);
-console.table(rows.slice(0, Number(options.worst)));
-const under = rows.filter(({ share }) => share < 0.5).length;
-console.log(
-  `${seat.id}: ${under} of ${rows.length} cases are under half of the roofline; the median share is ${median(rows.map(({ share }) => share))}`,
-);
+
+function report(title: string, timings: ReadonlyMap<string, Timing>): void {
+  const rows = [...timings]
+    .map(([name, { ms, floorMs, bytes }]) => ({
+      case: name,
+      ms: rounded(ms),
+      'GB/s': rounded(bytes / ms / 1e6),
+      share: rounded(floorMs / ms),
+    }))
+    .sort((a, b) => a.share - b.share);
+  console.table(rows.slice(0, Number(options.worst)));
+  const shares = rows.map(({ share }) => share);
+  const under = shares.filter((share) => share < 0.5).length;
+  const typicalMs = median(rows.map(({ ms }) => ms));
+  console.log(
+    `${title}: ${under} of ${rows.length} cases are under half of the roofline; the median share is ${median(shares)} and time ${typicalMs} ms`,
+  );
+}
+
+if (options.files) report(`${seat.id}, files`, await timeFiles(options.device));
+for (const side of options.files ? [] : options.side.map(Number)) {
+  const found = new Map<string, Measured>();
+  for (let round = 0; round < Number(options.rounds); round++) {
+    if (profiles.length <= round) {
+      await runtime.engine.tuner.profile(seat, 'full');
+      profiles.push(seat.profile);
+    }
+    for (const dtype of DTYPES)
+      if (dtype !== 'f64' || seat.profile.flopsPerSecond.f64) await measure(side, dtype, found);
+  }
+  report(
+    `${seat.id}, side ${side}`,
+    new Map([...found].map(([name, each]) => [name, { ...each, floorMs: floorMs(each) }])),
+  );
+}
 await api.close();
