@@ -52,6 +52,7 @@ export const CASES: readonly Case[] = [
   ...reductions('argmax', ['maximum'], NUMBERS),
   { name: 'var of rows', dtypes: FLOATS, maths: ['add', 'sub', 'mul', 'add'], call: ({ x }) => x.var(1) },
   { name: 'topK', dtypes: NUMBERS, maths: ['maximum'], call: ({ x }) => x.topK(Math.min(8, x.shape[1])).indices },
+  { name: 'flatten', dtypes: ALL, maths: [], call: ({ x }) => x.slice([1]).flatten() },
   { name: 'take', dtypes: ALL, maths: [], call: ({ x, order }) => x.take(order, 0) },
   { name: 'concat', dtypes: ALL, maths: [], call: ({ x, concat }) => concat([x, x], 1) },
   { name: 'pad', dtypes: ALL, maths: [], call: ({ x }) => x.pad(1) },

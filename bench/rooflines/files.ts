@@ -23,9 +23,9 @@ async function bestMs(work: () => Promise<unknown>): Promise<number> {
   return best;
 }
 
-async function readPlainly(path: string, bytes: number): Promise<void> {
+async function readPlainly(path: string, into: Buffer): Promise<void> {
   const file = await open(path);
-  await file.read(Buffer.allocUnsafeSlow(bytes), 0, bytes, 0);
+  await file.read(into, 0, into.length, 0);
   await file.close();
 }
 
@@ -44,7 +44,7 @@ export async function timeFiles(device: string): Promise<Map<string, Timing>> {
       const load = async (): Promise<Tensor> => (format === 'npy' ? api.load(path) : (await api.loadAll(path)).x);
       const loadMs = await bestMs(async () => (await load()).dispose());
       timings.set(`save ${format}`, { ms: saveMs, floorMs: writeMs, bytes });
-      timings.set(`load ${format}`, { ms: loadMs, floorMs: await bestMs(() => readPlainly(path, bytes)), bytes });
+      timings.set(`load ${format}`, { ms: loadMs, floorMs: await bestMs(() => readPlainly(path, content)), bytes });
     }
   } finally {
     await rm(folder, { recursive: true });
