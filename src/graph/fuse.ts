@@ -9,6 +9,7 @@ import { BYTES, type DType } from '../core/dtype.ts';
 import { contiguous, type Layout } from '../core/layout.ts';
 import { type Shape, sameShape, sizeOf } from '../core/shape.ts';
 import { ELEMENTWISE, type ElementwiseOp } from '../ops/elementwise.ts';
+import { type Attention, targetOf } from './attention.ts';
 import { identityMapping, layoutThrough, type Mapping, sameLayout, throughBroadcast, throughView } from './mapping.ts';
 import { isView } from './operation.ts';
 import { MAX_ROW_LENGTH, type ReduceOp } from './step.ts';
@@ -44,6 +45,9 @@ export interface Cell {
   content?: Content;
 }
 
+/** What a formula may be built around. A piece of a concatenation is elementwise only, and scores come of a product. */
+type Anchors = 'any' | 'matmul' | 'none';
+
 /** One formula in the making. */
 export class Fusion {
   readonly pin: string | undefined;
@@ -51,16 +55,17 @@ export class Fusion {
   /** The nodes computed here, last first. */
   readonly members: number[] = [];
   readonly sources = new Set<number>();
-  /** A piece of a concatenation is elementwise only. */
-  readonly takesAnchor: boolean;
+  readonly takes: Anchors;
   /** The node of its product or pool, and a product's operands. */
   anchor: number | undefined;
   operands: readonly Cell[] = [];
   reduction: { readonly frame: Frame; readonly axes: readonly number[] } | undefined;
+  /** Where the anchor is the last product of an attention, whose one operand here is the values. */
+  attention: { readonly scores: Fusion; readonly target: Layout } | undefined;
 
-  constructor({ shape, dtype }: Sketch, pin: string | undefined, takesAnchor: boolean) {
+  constructor({ shape, dtype }: Sketch, pin: string | undefined, takes: Anchors) {
     this.pin = pin;
-    this.takesAnchor = takesAnchor;
+    this.takes = takes;
     this.result = { frame: { fusion: this, domain: shape, viewsOnly: false }, dtype, mapping: identityMapping(shape) };
   }
 }
@@ -86,7 +91,13 @@ export class Fuser {
   readonly #pins: (string | undefined)[];
   readonly #followsReduce: boolean[] = [];
 
-  constructor(sketches: readonly Sketch[]) {
+  readonly #attentions: ReadonlyMap<number, Attention>;
+  /** Nodes that an attention step computes in its own way. */
+  readonly #absorbed = new Set<number>();
+
+  /** `attentions` are listed by their last products. */
+  constructor(sketches: readonly Sketch[], attentions: ReadonlyMap<number, Attention>) {
+    this.#attentions = attentions;
     this.#sketches = sketches;
     this.#cells = sketches.map(() => []);
     this.#pins = sketches.map(({ pin }) => pin);
@@ -104,6 +115,7 @@ export class Fuser {
   visit(node: number): Group | undefined {
     const sketch = this.#sketches[node];
     const { kind } = sketch.operation;
+    if (this.#absorbed.has(node)) return undefined;
     if (isView(sketch.operation)) {
       // Keeping what it looks at keeps the view, and copies nothing.
       if (this.kept[node] && !sketch.isRoot) this.kept[sketch.inputs[0]] = true;
@@ -130,11 +142,11 @@ export class Fuser {
       return { node, pin, fusions: [] };
     }
     if (kind === 'assemble') {
-      const fusions = sketch.inputs.map((input) => new Fusion(this.#sketches[input], pin, false));
+      const fusions = sketch.inputs.map((input) => new Fusion(this.#sketches[input], pin, 'none'));
       for (const [piece, { result }] of fusions.entries()) this.#read(sketch.inputs[piece], result);
       return { node, pin, fusions };
     }
-    const fusion = new Fusion(sketch, pin, true);
+    const fusion = new Fusion(sketch, pin, 'any');
     this.#cells[node] = [fusion.result];
     if (isView(sketch.operation)) this.#passOn(node);
     else this.#fill(node);
@@ -210,6 +222,9 @@ export class Fuser {
     if (others.some((other) => other.frame !== frame || !sameLayout(this.#flatLayout(other, node), layout)))
       return false;
 
+    if (this.#attentions.has(node))
+      return fusion.takes === 'any' && cell === fusion.result && targetOf(cell.mapping, shape, domain) !== undefined;
+
     const added = new Set(inputs.filter((input) => this.#needsBuffer(input) && !fusion.sources.has(input)));
     const fits = fusion.sources.size - 1 + added.size <= MAX_SOURCES;
     if (operation.kind === 'elementwise') {
@@ -218,7 +233,8 @@ export class Fuser {
       return fits && (!isRepeated || isPerRow || ELEMENTWISE[operation.op].cost <= MAX_REPEATED_COST);
     }
 
-    const isFree = fusion.takesAnchor && fusion.anchor === undefined && fusion.reduction === undefined;
+    const takesIt = fusion.takes === 'any' || fusion.takes === operation.kind;
+    const isFree = takesIt && fusion.anchor === undefined && fusion.reduction === undefined;
     const whole = layoutThrough(identityMapping(domain), contiguous(domain), domain.length);
     const isPointForPoint = sameShape(withoutUnits(domain), withoutUnits(shape)) && sameLayout(layout, whole);
     if (operation.kind !== 'reduce')
@@ -278,14 +294,26 @@ export class Fuser {
     }
     fusion.anchor = node;
     fusion.sources.add(node);
+    const attention = this.#attentions.get(node);
     if (operation.kind === 'matmul') {
-      fusion.operands = inputs.map((input) => {
+      fusion.operands = inputs.slice(attention ? 1 : 0).map((input) => {
         const domain = [...shape.slice(0, -2), ...this.#sketches[input].shape.slice(-2)];
         return this.#open(input, { fusion, domain, viewsOnly: true }, identityMapping(domain));
       });
+      if (attention) this.#attend(attention, fusion, targetOf(mapping, shape, frame.domain) as Layout);
     } else {
       for (const input of inputs) this.buffered[input] = true;
     }
     return { kind: 'anchor' };
+  }
+
+  #attend({ softmax, scores: input }: Attention, fusion: Fusion, target: Layout): void {
+    for (const node of softmax) this.#absorbed.add(node);
+    fusion.members.push(...softmax);
+    const scores = new Fusion(this.#sketches[input], fusion.pin, 'matmul');
+    // The values take a binding too.
+    scores.sources.add(fusion.anchor as number);
+    this.#read(input, scores.result);
+    fusion.attention = { scores, target };
   }
 }

@@ -109,6 +109,7 @@ class Lowering {
       };
     }
     const [fusion] = fusions;
+    if (fusion.attention) return this.#attention(fusion.attention.scores, fusion.operands[0], fusion.attention.target);
     if (fusion.reduction) return this.#reduction(fusion.result, fusion.reduction.frame, fusion.reduction.axes);
     if (fusion.anchor !== undefined) return this.#anchored(fusion, this.#sketches[fusion.anchor]);
     const { strides } = contiguous(shape);
@@ -227,6 +228,33 @@ class Lowering {
       return { input: isWhole ? this.#operand(node) : this.#input(node), ...layout };
     });
     return this.#matmul(shape, operands[0].frame.domain[shape.length - 1], a, b, epilogue());
+  }
+
+  #attention({ result, operands }: Fusion, values: Cell, target: Layout): StepBody {
+    const { domain } = result.frame;
+    const rank = domain.length - 2;
+    const [q, turned, v] = [...operands, values].map(({ content }): View => {
+      const { node, layout } = content as Content & { kind: 'load' };
+      return { input: this.#input(node), ...layout };
+    });
+    const k = { ...turned, strides: [...turned.strides.slice(0, rank), ...pick(turned.strides, [rank + 1, rank])] };
+    const formula = this.#formula(result, (layout) => layout);
+    const lists = [q.strides, k.strides, v.strides, target.strides, ...stridesOf(formula)];
+    const batch = collapseAxes(domain.slice(0, rank), lists);
+    const strides = batch.strideLists.map((list, index) => [...list, ...lists[index].slice(rank)]);
+    return {
+      kind: 'attention',
+      batch: batch.shape,
+      queries: domain[rank],
+      keys: domain[rank + 1],
+      depth: operands[0].frame.domain[rank + 1],
+      width: values.frame.domain[rank + 1],
+      q: { ...q, strides: strides[0] },
+      k: { ...k, strides: strides[1] },
+      v: { ...v, strides: strides[2] },
+      target: { ...target, strides: strides[3] },
+      formula: withStrides(formula, strides.slice(4)),
+    };
   }
 
   #matmul(shape: Shape, k: number, a: View, b: View, epilogue: Formula): StepBody {

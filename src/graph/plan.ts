@@ -1,7 +1,8 @@
 /** A plan is the steps that compute one structure of graph. Buffers are named by the positions of their nodes. */
 import { BYTES } from '../core/dtype.ts';
 import { type Shape, sizeOf } from '../core/shape.ts';
-import { Fuser, type Group } from './fuse.ts';
+import { findAttentions, repaysFusing } from './attention.ts';
+import { Fuser, type Fusion, type Group } from './fuse.ts';
 import { bufferOwner, type Lowered, lower, stepInputOf } from './lower.ts';
 import { operandsOf, type Precision, type Step } from './step.ts';
 import type { Sketch } from './trace.ts';
@@ -28,8 +29,12 @@ export interface Plan {
   readonly sketches: readonly Sketch[];
 }
 
+function membersOf({ members, attention }: Fusion): number[] {
+  return attention ? [...members, ...attention.scores.members] : members;
+}
+
 function namesOf({ node, fusions }: Group, sketches: readonly Sketch[]): string[] {
-  const members = new Set([node, ...fusions.flatMap((fusion) => fusion.members)]);
+  const members = new Set([node, ...fusions.flatMap(membersOf)]);
   const ordered = [...members].sort((a, b) => a - b).map((member) => sketches[member]);
   const plain = ({ operation }: Sketch): string => ('op' in operation ? operation.op : operation.kind);
   const names = ordered.map((sketch) => sketch.label ?? plain(sketch)).filter((name) => name !== '');
@@ -58,17 +63,30 @@ function planOfStep(given: Step, sketches: readonly Sketch[]): Plan {
   };
 }
 
+/** Whether an attention's scores fuse with their product shows only afterwards. Those that do not are taken apart. */
+function* fuse(sketches: readonly Sketch[]): Generator<void, { fuser: Fuser; groups: Group[] }> {
+  const attentions = findAttentions(sketches);
+  for (;;) {
+    const fuser = new Fuser(sketches, attentions);
+    const groups: Group[] = [];
+    for (let node = sketches.length - 1; node >= 0; node--) {
+      const group = fuser.visit(node);
+      if (group) groups.push(group);
+      yield;
+    }
+    const failed = groups
+      .flatMap(({ fusions }) => fusions)
+      .filter((each) => each.attention && !repaysFusing(each, sketches));
+    if (failed.length === 0) return { fuser, groups };
+    for (const { anchor } of failed) attentions.delete(anchor as number);
+  }
+}
+
 /** Yields between nodes, so that the caller can give the event loop turns while a large graph is planned. */
 export function* makePlan(sketches: readonly Sketch[], precision: Precision): Generator<void, Plan> {
   const { operation: last } = sketches[sketches.length - 1];
   if (last.kind === 'step') return planOfStep(last.step, sketches);
-  const fuser = new Fuser(sketches);
-  const groups: Group[] = [];
-  for (let node = sketches.length - 1; node >= 0; node--) {
-    const group = fuser.visit(node);
-    if (group) groups.push(group);
-    yield;
-  }
+  const { fuser, groups } = yield* fuse(sketches);
   const steps: PlannedStep[] = [];
   const readers = sketches.map(() => 0);
   for (const group of groups.reverse()) {

@@ -156,7 +156,36 @@ export interface TopKStep extends StepBase {
   readonly largest: boolean;
 }
 
-export type Step = MapStep | ReduceStep | MatmulStep | ConvStep | PoolStep | TakeStep | TopKStep;
+/**
+ * softmax(formula(q × kᵀ)) × v, with the softmax along the keys, and with no matrix of scores ever stored whole.
+ * The operands and the output are `f32`, and no term is `f64`. `depth` and `width` are at most `MAX_HEAD_WIDTH`,
+ * and there are at least `MIN_QUERIES` queries and two keys.
+ */
+export interface AttentionStep extends StepBase {
+  readonly kind: 'attention';
+  /** Collapsed, with at least one axis. */
+  readonly batch: Shape;
+  readonly queries: number;
+  readonly keys: number;
+  readonly depth: number;
+  readonly width: number;
+  /** Over [...batch, queries, depth]. */
+  readonly q: View;
+  /** Over [...batch, keys, depth]. */
+  readonly k: View;
+  /** Over [...batch, keys, width]. */
+  readonly v: View;
+  /** The scores, over [...batch, queries, keys]. Its anchor is the dot product of a query and a key. */
+  readonly formula: Formula;
+  /** Over [...batch, queries, width]: the output's elements, each once, with the axes in any order. */
+  readonly target: Layout;
+}
+
+export const MAX_HEAD_WIDTH = 128;
+/** Kernels share each key among many queries. With fewer, as in decoding, plain products share out the keys instead. */
+export const MIN_QUERIES = 16;
+
+export type Step = MapStep | ReduceStep | MatmulStep | AttentionStep | ConvStep | PoolStep | TakeStep | TopKStep;
 
 /** The same step with just these inputs marked as reused. */
 export function withReuse(step: Step, reused: readonly number[]): Step {

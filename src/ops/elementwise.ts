@@ -50,6 +50,7 @@ export const ELEMENTWISE = {
   abs: { rule: 'same', cost: 1, formula: (x) => x.abs() },
   floor: { rule: 'same', cost: 1, formula: (x) => (isInteger(x) ? x : x.floor()) },
   round: { rule: 'same', cost: 1, formula: (x) => (isInteger(x) ? x : x.round()) },
+  reciprocal: { rule: 'float', cost: 4, formula: (x) => x.like(1).div(x) },
   sqrt: { rule: 'float', cost: 4, formula: (x) => x.sqrt() },
   relu: { rule: 'same', cost: 2, formula: (x) => maximum(x, x.like(0)) },
   exp: { rule: 'float', cost: 14, formula: exp },

@@ -100,6 +100,18 @@ function demandOf(step: Step): Demand {
         isStrided: order !== 'nn',
       };
     }
+    case 'attention': {
+      const { batch, queries, keys, depth, width, formula } = step;
+      const scores = [...batch, queries, keys];
+      const operands = sizeOf(batch) * (queries * depth + keys * (depth + width)) * BYTES.f32;
+      return {
+        flops: sizeOf(scores) * (2 * (depth + width) + costOf(formula) + ELEMENTWISE.exp.cost),
+        reads: operands + bytesRead(formula, scores),
+        sizes: [queries, keys, depth, width, sizeOf(batch)],
+        traits: [],
+        isStrided: false,
+      };
+    }
     case 'conv': {
       const { imageShape, outputShape, window, groups, epilogue } = step;
       const depth = (imageShape[1] / groups) * sizeOf(window.size);

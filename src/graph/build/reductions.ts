@@ -91,7 +91,7 @@ export function softmax(op: 'softmax' | 'logSoftmax', x: Node, axis: number): No
     const raised = unary('exp', shifted);
     const total = reduceNode('sum', raised, axes);
     if (op === 'logSoftmax') return binary('sub', shifted, unary('log', total));
-    return binary('mul', raised, binary('div', scalar(1, wide.dtype), total));
+    return binary('mul', raised, unary('reciprocal', total));
   });
   return labelled(op, result, x);
 }
@@ -119,7 +119,7 @@ export function layerNorm(x: Node, weight: Node | undefined, bias: Node | undefi
   const result = inWideFloat(x, (wide) => {
     const centred = centre(wide, axes);
     const deviation = unary('sqrt', binary('add', varianceOf(centred, axes), checkNumber('layerNorm', 'eps', eps)));
-    const normal = binary('mul', centred, binary('div', scalar(1, wide.dtype), deviation));
+    const normal = binary('mul', centred, unary('reciprocal', deviation));
     const scaled = weight ? binary('mul', normal, weight) : normal;
     return bias ? binary('add', scaled, bias) : scaled;
   });

@@ -4,7 +4,7 @@ import { DTYPES } from '../../core/dtype.ts';
 import { list, whole } from '../../core/schema.ts';
 import { MAX_RANK } from '../../core/shape.ts';
 import { ELEMENTWISE, type ElementwiseOp } from '../../ops/elementwise.ts';
-import type { Step } from '../step.ts';
+import { MAX_HEAD_WIDTH, type Step } from '../step.ts';
 
 /** Several times what fusion makes. */
 const MAX_TERMS = 256;
@@ -88,6 +88,20 @@ export const STEP: v.GenericSchema<unknown, Step> = v.variant('kind', [
     b: v.object(view),
     epilogue: formula,
     precision,
+  }),
+  v.object({
+    kind: v.literal('attention'),
+    ...base,
+    batch: shape,
+    queries: size,
+    keys: size,
+    depth: whole(1, MAX_HEAD_WIDTH),
+    width: whole(1, MAX_HEAD_WIDTH),
+    q: v.object(view),
+    k: v.object(view),
+    v: v.object(view),
+    formula,
+    target: v.object(layout),
   }),
   v.object({ kind: v.literal('conv'), ...windowed, filter: index, groups: size, precision }),
   v.object({ kind: v.literal('pool'), ...windowed, op: v.picklist(['max', 'sum']) }),

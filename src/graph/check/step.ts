@@ -7,10 +7,12 @@ import { type DType, isFloat, isHalf } from '../../core/dtype.ts';
 import { parse } from '../../core/schema.ts';
 import { type Shape, sizeOf } from '../../core/shape.ts';
 import {
+  type AttentionStep,
   type ConvStep,
   MAX_ROW_LENGTH,
   type MapStep,
   type MatmulStep,
+  MIN_QUERIES,
   type PoolStep,
   type ReduceStep,
   type Step,
@@ -86,6 +88,26 @@ function checkMatmul(step: MatmulStep, uses: Uses): void {
   checkOutput(step, [...batch, m, n]);
 }
 
+function checkAttention(step: AttentionStep, uses: Uses): void {
+  const { batch, queries, keys, depth, width, formula, target, output } = step;
+  checkAxes(batch);
+  const operands = [
+    uses.view(step.q, [...batch, queries, depth]),
+    uses.view(step.k, [...batch, keys, depth]),
+    uses.view(step.v, [...batch, keys, width]),
+  ];
+  demand(
+    [...operands, output.dtype].every((dtype) => dtype === 'f32') && formula.every(({ dtype }) => dtype !== 'f64'),
+    'attention is computed in f32',
+  );
+  demand(queries >= MIN_QUERIES && keys > 1, 'it has too few queries or keys');
+  uses.formula(formula, [...batch, queries, keys], { anchor: ['f32'] });
+  const shape = [...batch, queries, width];
+  checkOutput(step, shape);
+  checkLayout(target, shape, 0, output.length - 1);
+  demand(target.offset === 0 && tilesOutput([{ shape, target }], output.length), 'its target does not tile the output');
+}
+
 function checkWindowed(step: ConvStep | PoolStep, uses: Uses): void {
   const { imageShape, outputShape, window } = step;
   const { dtype, length } = uses.input(step.image);
@@ -129,6 +151,7 @@ function checkTopK(step: TopKStep, uses: Uses): void {
 function checkBody(step: Step, uses: Uses): void {
   if (step.kind === 'map') checkMap(step, uses);
   else if (step.kind === 'matmul') checkMatmul(step, uses);
+  else if (step.kind === 'attention') checkAttention(step, uses);
   else if (step.kind === 'conv' || step.kind === 'pool') checkWindowed(step, uses);
   else if (step.kind === 'take') checkTake(step, uses);
   else if (step.kind === 'topK') checkTopK(step, uses);

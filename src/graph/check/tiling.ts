@@ -7,6 +7,8 @@
  */
 import type { Piece } from '../step.ts';
 
+type Part = Pick<Piece, 'shape' | 'target'>;
+
 const PRIME = 2n ** 127n - 1n;
 
 /** [1 + ratio + … + ratio^(count − 1), ratio^count], by doubling. */
@@ -20,7 +22,7 @@ function series(ratio: bigint, count: number): [sum: bigint, power: bigint] {
 }
 
 /** Offsets and strides must not be negative. */
-export function tilesOutput(pieces: readonly Piece[], length: number): boolean {
+export function tilesOutput(pieces: readonly Part[], length: number): boolean {
   const [high, low] = crypto.getRandomValues(new BigUint64Array(2));
   const x = ((high << 64n) | low) % PRIME;
   const axes = new Map<string, bigint>();
@@ -29,7 +31,7 @@ export function tilesOutput(pieces: readonly Piece[], length: number): boolean {
     if (!axes.has(key)) axes.set(key, series(series(x, stride)[1], size)[0]);
     return axes.get(key) as bigint;
   };
-  const polynomialOf = ({ shape, target }: Piece): bigint =>
+  const polynomialOf = ({ shape, target }: Part): bigint =>
     shape.reduce(
       (product, size, axis) => (product * alongAxis(target.strides[axis], size)) % PRIME,
       series(x, target.offset)[1],

@@ -2,6 +2,7 @@
 import type { Step } from '../../graph/step.ts';
 import type { Recipe } from '../program.ts';
 import type { CpuTarget } from '../target.ts';
+import { attentionRecipes } from './attention/plan.ts';
 import { mapRecipes } from './map/plan.ts';
 import { poolRecipes } from './pool/plan.ts';
 import { productRecipes } from './products/recipes.ts';
@@ -16,6 +17,8 @@ export function cpuRecipes(step: Step, target: CpuTarget): Iterable<Recipe> {
     case 'reduce':
     case 'rows':
       return reduceRecipes(step, target);
+    case 'attention':
+      return attentionRecipes(step, target);
     case 'pool':
       return poolRecipes(step, target);
     case 'take':

@@ -3,6 +3,7 @@ import { sizeOf } from '../../core/shape.ts';
 import type { Formula, Step } from '../../graph/step.ts';
 import type { Recipe } from '../program.ts';
 import type { GpuTarget } from '../target.ts';
+import { attentionRecipes } from './attention.ts';
 import { convRecipes } from './conv.ts';
 import { mapRecipes } from './map.ts';
 import { matmulRecipes } from './matmul.ts';
@@ -50,6 +51,8 @@ export function gpuRecipes(step: Step, device: GpuTarget): Iterable<Recipe> {
       return reductionRecipes(step.kind, step, step.inputs.length, target);
     case 'matmul':
       return matmulRecipes(step, target);
+    case 'attention':
+      return attentionRecipes(step, target);
     case 'conv':
       return convRecipes(step, target);
     case 'pool':

@@ -47,6 +47,10 @@ const CASES = {
   'multiplies a vector by a deep matrix': [operands([1, 1500], [1500, 12]), product],
   'multiplies a few rows by odd columns': [operands([5, 301], [301, 14], 'f32', ['contiguous', 'swapped']), product],
   'multiplies many tiny matrices': [operands([150, 2, 3], [150, 3, 2]), product],
+  'attends over ragged tiles': [
+    [sample([2, 19, 10]), sample([2, 37, 10], 'f32', 'normal', 1), sample([2, 37, 9]), sample([37])],
+    (q, k, v, mask) => q.matmul(k.T).add(mask).softmax().matmul(v),
+  ],
   'convolves tap by tap': convolution([1, 32, 5, 4], [12, 32, 3, 3], { padding: 1 }),
   'convolves groups of few channels': convolution([2, 6, 9, 8], [24, 3, 3, 2], { groups: 2, stride: 2, padding: 1 }),
   'convolves single taps': convolution([2, 20, 4, 6], [16, 20, 1, 1], {}, 'bf16'),
