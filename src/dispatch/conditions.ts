@@ -1,5 +1,6 @@
 /** What the dispatcher is told about the machine's state. Whoever reads the sensors supplies it. */
 import type { DeviceInfo } from '../devices/device.ts';
+import type { Profile } from '../tune/profile.ts';
 
 export type ThermalState = 'normal' | 'elevated' | 'critical' | 'unknown';
 
@@ -38,14 +39,15 @@ export const UNKNOWN_CONDITIONS: Conditions = {
 const ESTIMATED_CORE = { idleWatts: 2, busyWatts: 8 };
 const ESTIMATED_ACCELERATOR = { idleWatts: 25, busyWatts: 200 };
 
-/** `info` is absent for a device that has not been opened. */
-export function powerOf(info: DeviceInfo | undefined, conditions: Conditions): PowerDraw {
+/** What this process has learned comes first, then the profile. `info` is absent for a device that has not been opened. */
+export function powerOf(info: DeviceInfo | undefined, { load }: Profile, conditions: Conditions): PowerDraw {
   const cores = info?.chip === 'host' ? (info.hardware.computeUnits ?? 1) : 0;
   const guess = cores
     ? { idleWatts: cores * ESTIMATED_CORE.idleWatts, busyWatts: cores * ESTIMATED_CORE.busyWatts }
     : ESTIMATED_ACCELERATOR;
-  const read = info && conditions.chips[info.id]?.power;
-  const idleWatts = read?.idleWatts ?? guess.idleWatts;
-  const busyWatts = Math.max(idleWatts, read?.busyWatts ?? idleWatts + guess.busyWatts - guess.idleWatts);
-  return { idleWatts, busyWatts, isMeasured: read?.busyWatts !== undefined };
+  const learned = info && conditions.chips[info.id]?.power;
+  const idleWatts = learned?.idleWatts ?? load?.idleWatts ?? guess.idleWatts;
+  const measuredWatts = learned?.busyWatts ?? load?.busyWatts;
+  const busyWatts = Math.max(idleWatts, measuredWatts ?? idleWatts + guess.busyWatts - guess.idleWatts);
+  return { idleWatts, busyWatts, isMeasured: measuredWatts !== undefined };
 }

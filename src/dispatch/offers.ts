@@ -72,7 +72,7 @@ export function seatOffer(seat: Seat, plan: Plan, bindings: readonly Binding[], 
     id: seat.id,
     seat,
     profile: seat.profile,
-    power: powerOf(info, conditions),
+    power: powerOf(info, seat.profile, conditions),
     handicap: (isWarm ? ELEVATED_PENALTY : 1) * (isContended ? CONTENDED_SLOWDOWN : 1),
     notes: [...(isWarm ? ['running warm'] : []), ...(isContended ? ['busy with another process'] : [])],
     avoidance: isQuarantined ? 'it failed recently' : chip?.thermal === 'critical' ? 'it is too hot' : undefined,
@@ -93,7 +93,7 @@ export function backendOffer(
     const ms = known?.model.predictMs(profile, workload, undefined) ?? rooflineMs(profile, workload);
     return { binding: undefined, ms, refusal: undefined };
   });
-  const power = powerOf(undefined, conditions);
+  const power = powerOf(undefined, profile, conditions);
   return { id: backend.kind, backend, profile, power, handicap: 1, notes: ['not open'], avoidance: undefined, quotes };
 }
 

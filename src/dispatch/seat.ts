@@ -9,6 +9,8 @@ export class Seat extends Station {
   contentionMs = 0;
   /** Whether each recent evaluation took far longer than predicted, as 1 or 0. */
   readonly overruns = new Samples(3);
+  /** The part of its busy time that an energy counter has covered, and what the chip drew in it. */
+  readonly metered = { busyMs: 0, joules: 0 };
   lastProbedAt = -Infinity;
   /** Failures with no success between them. */
   failures = 0;

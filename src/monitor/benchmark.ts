@@ -67,7 +67,7 @@ async function measure(
   const [flopsPerSecond, bytesPerSecond] = [flops, bytes].map((amount) => (1000 * amount) / kernelMs);
   const computeShare = flopsPerSecond / peakFlops(seat.profile, dtype);
   const memoryShare = bytesPerSecond / bandwidthAt(seat.profile, bytes);
-  const { idleWatts, busyWatts, isMeasured } = powerOf(seat.device.info, engine.dispatcher.conditions);
+  const { idleWatts, busyWatts, isMeasured } = powerOf(seat.device.info, seat.profile, engine.dispatcher.conditions);
   const counted = valueIn(timing.watts);
   const modelledJoules = (idleWatts * callMs + (busyWatts - idleWatts) * Math.min(kernelMs, callMs)) / 1000;
   return {

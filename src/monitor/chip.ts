@@ -35,7 +35,8 @@ export class Chip<Read extends ChipReading = ChipReading> {
   readonly #fallbackName: string;
   readonly #log: EventLog;
   readonly #meter = new Meter();
-  readonly #counters = { clock: new Counter(), busy: new Counter(), energy: new Counter() };
+  readonly #counters = { clock: new Counter(), energy: new Counter() };
+  readonly #doneMs = new WeakMap<Seat, number>();
   readonly #marks: { celsius?: Mark; watts?: Mark } = {};
   readonly #throttledAtMs = { thermalThrottling: -Infinity, powerThrottling: -Infinity };
   #isFanStarted = false;
@@ -50,13 +51,9 @@ export class Chip<Read extends ChipReading = ChipReading> {
     return this.seats[0]?.id ?? this.#fallbackName;
   }
 
-  /** As learned from this process's work, or else from the device's profile. The user's own figures come first. */
-  powerFor(seat: Seat | undefined): ChipConditions['power'] {
-    const [chosen, profiled] = [seat?.override?.load, seat?.profile.load];
-    return {
-      idleWatts: chosen?.idleWatts ?? this.#meter.idleWatts ?? profiled?.idleWatts,
-      busyWatts: chosen?.busyWatts ?? this.#meter.busyWatts ?? profiled?.busyWatts,
-    };
+  /** As learned from this process's work, unless the user has given figures. */
+  powerFor({ override }: Seat): ChipConditions['power'] {
+    return override?.load ? undefined : { idleWatts: this.#meter.idleWatts, busyWatts: this.#meter.busyWatts };
   }
 
   update(reading: Read, seats: readonly Seat[], nowMs: number): void {
@@ -72,19 +69,31 @@ export class Chip<Read extends ChipReading = ChipReading> {
     this.#reportThrottling('powerThrottling', reading.powerThrottled === true, nowMs);
   }
 
+  /** Work is counted when it is launched, so what is still in flight may fill later intervals too. */
+  #workDone(seat: Seat, ms: number): number {
+    const before = this.#doneMs.get(seat) ?? 0;
+    const spentMs = Math.min(ms, Math.max(0, seat.busyMs - before));
+    this.#doneMs.set(seat, Math.max(before + spentMs, seat.busyMs - seat.queuedMs));
+    return spentMs;
+  }
+
   #learn(nowMs: number): void {
-    const { clock, busy, energy } = this.#counters;
     const { energyJoules, utilization, watts } = this.reading;
-    const ms = valueIn(clock.rise(nowMs));
-    const busyMs = valueIn(busy.rise(this.seats.reduce((sum, seat) => sum + seat.busyMs, 0)));
-    const counted = energy.rise(energyJoules);
-    if (!ms || busyMs === undefined) return;
-    this.busyShare = clampShare(busyMs / ms);
+    const ms = valueIn(this.#counters.clock.rise(nowMs)) ?? 0;
+    const counted = this.#counters.energy.rise(energyJoules);
+    const spentMs = this.seats.map((seat) => this.#workDone(seat, ms));
+    if (ms === 0) return;
+    this.busyShare = clampShare(spentMs.reduce((a, b) => a + b, 0) / ms);
     const joules = isPresent(counted) ? counted : isPresent(watts) ? (watts * ms) / 1000 : undefined;
     // An interval with no draw is one in which the counter could not be followed.
     if (!joules) return;
     const interval = { ms, joules, busyShare: this.busyShare, utilization: valueIn(utilization) };
-    this.#meter.add(interval, this.seats[0]?.profile.load?.idleWatts);
+    const workingWatts = this.#meter.add(interval, this.seats[0]?.profile.load?.idleWatts);
+    if (workingWatts === undefined) return;
+    this.seats.forEach(({ metered }, index) => {
+      metered.busyMs += spentMs[index];
+      metered.joules += (workingWatts * spentMs[index]) / 1000;
+    });
   }
 
   #reportHeat(before: ThermalState, nowMs: number): void {

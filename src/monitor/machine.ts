@@ -59,7 +59,7 @@ export class Machine {
   get budgetedWatts(): number {
     const drawOf = ({ reading, seats: [seat], busyShare }: Chip): number => {
       if (isPresent(reading.watts) || !seat) return valueIn(reading.watts) ?? 0;
-      const { idleWatts, busyWatts } = powerOf(seat.device.info, UNKNOWN_CONDITIONS);
+      const { idleWatts, busyWatts } = powerOf(seat.device.info, seat.profile, UNKNOWN_CONDITIONS);
       return idleWatts + busyShare * (busyWatts - idleWatts);
     };
     const covered = this.chips.filter((chip) => chip === this.cpu || chip.seats.length > 0);

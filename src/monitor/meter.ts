@@ -25,6 +25,8 @@ const FULL_SHARE = 0.85;
 /** Use beyond our own by this much is another process's, whose energy is not ours to learn from. */
 const FOREIGN_SHARE = 0.3;
 
+const EMPTY_WINDOW = { ms: 0, joules: 0, busyMs: 0 };
+
 type Phase = keyof typeof WINDOW_MS;
 
 function phaseOf({ busyShare, utilization = busyShare }: Interval): Phase | undefined {
@@ -41,7 +43,7 @@ export function fullLoadWatts(meanWatts: number, busyShare: number, idleWatts: n
 export class Meter {
   readonly #watts = { idle: new Samples(WINDOWS_KEPT), busy: new Samples(WINDOWS_KEPT) };
   #phase: Phase | undefined;
-  #window = { ms: 0, joules: 0, busyMs: 0 };
+  #window = EMPTY_WINDOW;
 
   get idleWatts(): number | undefined {
     return this.#watts.idle.median();
@@ -51,22 +53,27 @@ export class Meter {
     return this.#watts.busy.median();
   }
 
-  /** `knownIdleWatts` serves until an idle window has been seen. */
-  add(interval: Interval, knownIdleWatts: number | undefined): void {
+  /** Gives the draw while our work ran, where the interval tells it. `knownIdleWatts` serves until idling is seen. */
+  add(interval: Interval, knownIdleWatts: number | undefined): number | undefined {
     const phase = phaseOf(interval);
-    const isSteady = phase !== undefined && phase === this.#phase;
-    this.#phase = phase;
+    const idleWatts = this.idleWatts ?? knownIdleWatts;
     // The first interval of a phase holds the end of the one before.
-    if (isSteady) {
-      const ms = this.#window.ms + interval.ms;
-      const joules = this.#window.joules + interval.joules;
-      const busyMs = this.#window.busyMs + interval.busyShare * interval.ms;
-      this.#window = { ms, joules, busyMs };
-      if (ms < WINDOW_MS[phase]) return;
-      const mean = (1000 * joules) / ms;
-      const watts = phase === 'idle' ? mean : fullLoadWatts(mean, busyMs / ms, this.idleWatts ?? knownIdleWatts);
-      if (watts !== undefined) this.#watts[phase].add(watts);
-    }
-    this.#window = { ms: 0, joules: 0, busyMs: 0 };
+    if (phase !== undefined && phase === this.#phase) this.#extendWindow(phase, interval, idleWatts);
+    else this.#window = EMPTY_WINDOW;
+    this.#phase = phase;
+    const { joules, ms, busyShare } = interval;
+    return phase === 'busy' ? fullLoadWatts((1000 * joules) / ms, busyShare, idleWatts) : undefined;
+  }
+
+  #extendWindow(phase: Phase, interval: Interval, idleWatts: number | undefined): void {
+    const ms = this.#window.ms + interval.ms;
+    const joules = this.#window.joules + interval.joules;
+    const busyMs = this.#window.busyMs + interval.busyShare * interval.ms;
+    this.#window = { ms, joules, busyMs };
+    if (ms < WINDOW_MS[phase]) return;
+    this.#window = EMPTY_WINDOW;
+    const mean = (1000 * joules) / ms;
+    const watts = phase === 'idle' ? mean : fullLoadWatts(mean, busyMs / ms, idleWatts);
+    if (watts !== undefined) this.#watts[phase].add(watts);
   }
 }

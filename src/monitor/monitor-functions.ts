@@ -1,5 +1,7 @@
 /** The monitor's public functions. Only the event log and the totals load with the package; sensors wait for a need. */
-import { checkDeviceName } from '../runtime/options.ts';
+import { UNKNOWN_CONDITIONS } from '../dispatch/conditions.ts';
+import { objectiveOf } from '../dispatch/strategy.ts';
+import { checkDeviceName, type Options } from '../runtime/options.ts';
 import type { Runtime } from '../runtime/runtime.ts';
 import type { OpenSensors } from '../sensors/sensors.ts';
 import type { BenchmarkOptions, BenchmarkResult } from './benchmark.ts';
@@ -39,6 +41,10 @@ export interface MonitorFunctions {
 const SPAN_MS = 250;
 const SPANS_BEFORE_SAMPLING = 5;
 
+function mindsEnergy({ powerBudgetWatts, strategy = 'auto' }: Options): boolean {
+  return powerBudgetWatts !== undefined || objectiveOf(strategy, UNKNOWN_CONDITIONS, false).energy > 0;
+}
+
 export function monitorFunctions(runtime: Runtime, openSensors: OpenSensors): MonitorFunctions {
   const { engine } = runtime;
   const log = new EventLog();
@@ -71,7 +77,7 @@ export function monitorFunctions(runtime: Runtime, openSensors: OpenSensors): Mo
     const now = engine.activity.lastClockMs;
     if (now < nextSpanAtMs) return;
     nextSpanAtMs = now + SPAN_MS;
-    if (++spans >= SPANS_BEFORE_SAMPLING || log.hasSensorListeners) wake();
+    if (++spans >= SPANS_BEFORE_SAMPLING || log.hasSensorListeners || mindsEnergy(engine.options)) wake();
   };
 
   /** Two at once would each measure the other. */

@@ -80,6 +80,7 @@ export async function profileSeats(
       if (!(error instanceof OutOfMemoryError)) throw error;
     }
   }
-  if (unloaded.length > 0) await engine.tuner.save();
-  sampler.adviseOfProfiles();
+  if (unloaded.length === 0) return;
+  engine.fleet.epoch++;
+  await engine.tuner.save();
 }

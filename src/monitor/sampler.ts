@@ -72,11 +72,6 @@ export class Sampler {
     if (this.#timer === undefined) this.#rest();
   }
 
-  /** Passes on what a new profile says of power. */
-  adviseOfProfiles(): void {
-    if (this.#timer === undefined) advise(this.#engine, this.machine);
-  }
-
   async #readAfresh(): Promise<Machine> {
     await this.#reading;
     if (performance.now() - this.#readAtMs > LONGEST_SPAN_MS) await this.#sample(true);

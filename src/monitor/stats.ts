@@ -10,7 +10,7 @@ export interface DeviceStats {
   readonly busyMs: number;
   /** Its busy time over the runtime's age. */
   readonly utilization: number;
-  /** Its busy time at its draw under load, which is learned from a `counter` or is an `estimate`. */
+  /** What its chip drew in that time: by a `counter` and the draw learned from it, or else an `estimate`. */
   readonly joules: number;
   readonly energyBasis: 'counter' | 'estimate';
 }
@@ -70,7 +70,7 @@ export class Ledger {
   settle(): void {
     const { fleet, dispatcher } = this.#engine;
     for (const seat of fleet.seats) {
-      const { busyWatts, isMeasured } = powerOf(seat.device.info, dispatcher.conditions);
+      const { busyWatts, isMeasured } = powerOf(seat.device.info, seat.profile, dispatcher.conditions);
       this.#open.set(seat, { watts: busyWatts, energyBasis: isMeasured ? 'counter' : 'estimate' });
     }
     for (const [seat, account] of this.#openAccounts()) {
@@ -117,9 +117,10 @@ export class Ledger {
   }
 
   #openAccounts(): [Seat, Account][] {
-    return [...this.#open].map(([seat, { watts, energyBasis }]) => [
-      seat,
-      { operations: seat.launches, busyMs: seat.busyMs, joules: (watts * seat.busyMs) / 1000, energyBasis },
-    ]);
+    return [...this.#open].map(([seat, { watts, energyBasis }]) => {
+      const { launches, busyMs, metered } = seat;
+      const joules = metered.joules + (watts * Math.max(0, busyMs - metered.busyMs)) / 1000;
+      return [seat, { operations: launches, busyMs, joules, energyBasis }];
+    });
   }
 }

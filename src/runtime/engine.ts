@@ -199,11 +199,12 @@ export class Engine {
   #recorder(binding: Binding, scalars: readonly number[], ticket: number): (ms: number) => void {
     binding.scalars = scalars;
     this.tuner.notice(binding);
-    const { candidate } = binding;
+    const { candidate, expectedMs } = binding;
     return (ms) => {
       this.history.measured(ticket, ms);
       // Another process's share of the card is no property of the kernel.
       if (candidate !== binding.candidate || (binding.station as Seat).contentionMs > 0) return;
+      binding.station.busyMs += ms - expectedMs;
       if (binding.record(ms)) this.fleet.epoch++;
     };
   }
