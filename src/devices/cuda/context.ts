@@ -86,11 +86,17 @@ export class Context {
     return handle;
   }
 
-  /** Makes an object with a quick function whose first parameter receives it. */
+  /** Calls a quick function whose first parameter receives its result. */
+  query(name: DriverFunction, ...args: Argument[]): number {
+    try {
+      return this.driver.query(name, ...args);
+    } catch (error) {
+      throw this.#noted(error);
+    }
+  }
+
   create(name: DriverFunction, destructor: DriverFunction, ...args: Argument[]): number {
-    const cell = resultCell();
-    this.check(this.api[name](cell, ...args), name);
-    return this.own(Number(cell[0]), destructor);
+    return this.own(this.query(name, ...args), destructor);
   }
 
   /** Like `create`, for a slow function. */

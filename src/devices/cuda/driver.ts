@@ -55,6 +55,8 @@ export const DRIVER_FUNCTIONS = {
   cuGraphCreate: 'void *, uint',
   cuGraphDestroy: 'uintptr_t',
   cuGraphAddKernelNode: 'void *, uintptr_t, void *, size_t, uintptr_t',
+  cuGraphAddDependencies: 'uintptr_t, void *, void *, size_t',
+  cuGraphAddDependencies_v2: 'uintptr_t, void *, void *, void *, size_t',
   cuGraphInstantiateWithFlags: 'void *, uintptr_t, uint64_t',
   cuGraphExecKernelNodeSetParams: 'uintptr_t, uintptr_t, uintptr_t',
   cuGraphExecDestroy: 'uintptr_t',

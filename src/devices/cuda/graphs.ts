@@ -12,6 +12,10 @@ const MIN_KERNELS = 4;
 /** Sequences remembered. Each keeps its routines' code loaded. */
 const MAX_SEQUENCES = 128;
 
+/** A `CUgraphEdgeData` of the programmatic port and type: the next kernel starts early, and does its own waiting. */
+const EARLY_START_EDGE = 0x01_00_01n;
+const EARLY_START_DRIVER_VERSION = 12_030;
+
 interface Graph {
   readonly source: number;
   readonly executable: number;
@@ -80,23 +84,19 @@ export class GraphCache {
   #build(runs: readonly Run[]): Graph {
     const context = this.#context;
     const source = context.create('cuGraphCreate', 'cuGraphDestroy', 0);
-    let previous = new BigUint64Array(0);
     const nodes = runs.map(({ routine, addresses, scalars }) =>
       routine.kernels.map((kernel) => {
-        const added = new BigUint64Array(1);
         kernel.bind(addresses, scalars);
-        const status = context.api.cuGraphAddKernelNode(
-          added,
-          source,
-          previous.length ? previous : null,
-          previous.length,
-          kernel.node,
-        );
-        context.check(status, 'cuGraphAddKernelNode');
-        previous = added;
-        return Number(added[0]);
+        return context.query('cuGraphAddKernelNode', source, null, 0, kernel.node);
       }),
     );
+    const chain = BigUint64Array.from(nodes.flat(), BigInt);
+    const edges = [source, chain, chain.subarray(1)];
+    const count = chain.length - 1;
+    if (context.card.architecture === 'sm_90a' && context.driver.version >= EARLY_START_DRIVER_VERSION) {
+      const kinds = new BigUint64Array(count).fill(EARLY_START_EDGE);
+      context.check(context.api.cuGraphAddDependencies_v2(...edges, kinds, count), 'cuGraphAddDependencies_v2');
+    } else context.check(context.api.cuGraphAddDependencies(...edges, count), 'cuGraphAddDependencies');
     return {
       source,
       nodes,

@@ -36,6 +36,7 @@ export function* emitPtx(kernel: Kernel, architecture: Architecture): Generator<
     writer.line('ld.param.u64', `%buffer${slot}`, `[buffer${slot}]`);
     writer.line('cvta.to.global.u64', `%buffer${slot}`, `%buffer${slot}`);
   }
+  if (architecture === 'sm_90a') awaitEarlierKernels(writer);
   yield* writeBlock(writer, kernel.body, '');
 
   const parameters = [
@@ -63,6 +64,17 @@ export function* emitPtx(kernel: Kernel, architecture: Architecture): Generator<
     '}\n',
   ].join('\n');
   return { text, sharedBytes: writer.sharedBytes };
+}
+
+/**
+ * On Hopper a kernel may be started before the one ahead of it has ended, and then waits here. The exit is never taken:
+ * it keeps the assembler from moving read-only loads above the wait.
+ */
+function awaitEarlierKernels(writer: Writer): void {
+  writer.line('griddepcontrol.wait');
+  const depth = writer.derive('b32', 'mov.u32', '%ctaid.z');
+  const isOutside = writer.derive('pred', 'setp.ge.u32', depth, writer.derive('b32', 'mov.u32', '%nctaid.z'));
+  writer.line(`@${isOutside} exit`);
 }
 
 /** `exit` is the label that follows the innermost loop. */

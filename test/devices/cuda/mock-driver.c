@@ -14,7 +14,7 @@
 #define MEMORY_BYTES (64 << 20)
 
 typedef struct { float *output, *input, addend; unsigned count; } Work;
-typedef struct { int length; Work nodes[64]; } Graph;
+typedef struct { int length, chained; Work nodes[64]; } Graph;
 typedef struct { void *function; unsigned grid[3], block[3], shared; void **parameters, **extra; } Node;
 
 static __thread intptr_t current;
@@ -93,12 +93,17 @@ int cuLaunchKernel(void *function, unsigned x, unsigned y, unsigned z, unsigned 
 int cuGraphCreate(void **graph, unsigned flags) { return make(graph, sizeof(Graph)); }
 int cuGraphDestroy(void *graph) { return unmake(graph); }
 int cuGraphAddKernelNode(intptr_t *added, Graph *graph, intptr_t *after, size_t count, Node *node) {
-  if ((count ? after[0] : 0) != graph->length) return 1;
+  
   graph->nodes[graph->length] = workOf(node->parameters, node->grid[0]);
   *added = ++graph->length;
   return 0;
 }
+int cuGraphAddDependencies_v2(Graph *graph, intptr_t *from, intptr_t *to, void *kinds, size_t count) {
+  for (size_t edge = 0; edge < count; edge++) graph->chained += from[edge] == edge + 1 && to[edge] == edge + 2;
+  return 0;
+}
 int cuGraphInstantiateWithFlags(Graph **executable, Graph *graph, uint64_t flags) {
+  if (graph->chained != graph->length - 1) return 1;
   int status = make((void **)executable, sizeof(Graph));
   if (status == 0) **executable = *graph;
   return status;

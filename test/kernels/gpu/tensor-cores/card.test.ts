@@ -1,4 +1,4 @@
-/** What the conformance suite cannot see: whether the fallback ran, and workgroups that take several tiles each. */
+/** What the conformance suite cannot see: whether the fallback ran, several tiles per workgroup, and replayed graphs. */
 import { afterAll, describe, expect, it } from 'vitest';
 import { DeviceUnavailableError } from '../../../../src/core/errors.ts';
 import { candidateName } from '../../../../src/kernels/program.ts';
@@ -15,20 +15,26 @@ const [card] = await nodePlatform.backends.cuda({}).catch((error) => {
 const features = card?.info.hardware.features ?? [];
 const FLAG_BYTES = 4;
 
+function runtimeOn(device, pattern: RegExp) {
+  const candidates = (step) =>
+    [...card.candidates(step)].filter((each) => pattern.test(candidateName(each))).slice(0, 1);
+  const platform = { ...nodePlatform, backends: { cuda: () => [{ ...device, candidates }] } };
+  return createRuntimeOn(platform, { devices: ['cuda'], tuning: 'off' });
+}
+
 /** Checks a computation under the first candidate that matches, and says whether it asked for the fallback. */
 async function fallsBack(pattern: RegExp, inputs, compute) {
   const { device } = probe(card);
   const flag = Int32Array.of(-1);
   const forced = {
     ...device,
-    candidates: (step) => [...card.candidates(step)].filter((each) => pattern.test(candidateName(each))).slice(0, 1),
+
     async launch(routine, buffers, scalars) {
       await device.launch(routine, buffers, scalars);
       await card.read(buffers.at(routine.scratch.indexOf(FLAG_BYTES) - routine.scratch.length), flag);
     },
   };
-  const platform = { ...nodePlatform, backends: { cuda: () => [forced] } };
-  const runtime = createRuntimeOn(platform, { devices: ['cuda'], tuning: 'off' });
+  const runtime = runtimeOn(forced, pattern);
   const result = await compute(...inputs.map(({ values, shape }) => runtime.tensor(values, shape, 'f32'))).data();
   await runtime.close();
   expect(compute(...inputs).mismatch(result)).toBeUndefined();
@@ -50,6 +56,25 @@ for (const [feature, pattern] of [
 
     it('takes tile after tile', async () => {
       expect(await fallsBack(pattern, [sample([2300, 67]), sample([67, 1301])], product)).toBe(false);
+    });
+
+    it('follows new inputs when a chain of products is replayed', async () => {
+      const { device } = probe(card);
+      const launch = (routine, buffers, scalars) => card.launch(routine, buffers, scalars);
+      const runtime = runtimeOn({ ...device, launch }, pattern);
+      const weights = changed(sample([136, 136]), (value) => value / 12);
+      const stored = runtime.tensor(weights.values, weights.shape, 'f32');
+      for (let round = 0; round < 8; round++) {
+        const { values, shape } = sample([200, 136], 'f32', 'normal', round);
+        const input = runtime.tensor(values, shape, 'f32');
+        let stepwise = input;
+        for (let link = 0; link < 3; link++) {
+          stepwise = stepwise.matmul(stored);
+          await stepwise.ready();
+        }
+        expect(await input.matmul(stored).matmul(stored).matmul(stored).data()).toEqual(await stepwise.data());
+      }
+      await runtime.close();
     });
 
     it('needs no fallback for lines of any scale, zeros, or a few tiny elements', async () => {
