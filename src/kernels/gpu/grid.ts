@@ -102,6 +102,11 @@ export function alignmentOf(limit: number, values: readonly number[]): number {
   return alignment;
 }
 
+/** `lanes` where it divides every value, and else 1. Widths between gain too little for the kernels they would add. */
+export function wholeOrSingle(lanes: number, values: readonly number[]): number {
+  return alignmentOf(lanes, values) === lanes ? lanes : 1;
+}
+
 /** The workgroup size that suits most kernels, where the target allows it. */
 export function usualWorkgroup(target: GpuTarget): number {
   return Math.min(256, floorPowerOfTwo(target.maxWorkgroupSize));

@@ -9,13 +9,13 @@ import type { Launch } from '../program.ts';
 import type { GpuTarget } from '../target.ts';
 import { epilogueSpec } from './epilogue.ts';
 import {
-  alignmentOf,
   ceilPowerOfTwo,
   type Footprint,
   gpuLaunch,
   occupancyOf,
   residentGroups,
   VECTOR_BYTES,
+  wholeOrSingle,
 } from './grid.ts';
 import { type ProductSpec, productKernel } from './product-kernel.ts';
 import { sumPartials } from './reduction.ts';
@@ -56,22 +56,29 @@ export type ProductSchedule = {
 };
 
 /** [tile rows, tile columns, thread rows, thread columns, slices, ...tile depths] */
-const TILES: readonly (readonly number[])[] = [
+type Tiles = readonly (readonly number[])[];
+
+/** Defaults come from these unless another is clearly faster, so that different shapes share their kernels. */
+const USUAL_TILES: Tiles = [
+  [128, 256, 8, 16, 1, 16],
+  [64, 128, 8, 8, 1, 16],
+  [64, 64, 8, 4, 1, 16],
+  [32, 64, 4, 4, 2, 32],
+  [16, 32, 4, 4, 4, 64],
+];
+const OTHER_TILES: Tiles = [
   [128, 128, 8, 8, 1, 8, 16],
   [128, 128, 16, 8, 1, 8],
-  [128, 256, 8, 16, 1, 16],
   [128, 64, 8, 8, 1, 8, 16],
-  [64, 128, 8, 8, 1, 8, 16],
+  [64, 128, 8, 8, 1, 8],
   [64, 256, 8, 8, 1, 8],
   [128, 64, 8, 4, 1, 16],
   [64, 128, 4, 8, 1, 16],
-  [64, 64, 8, 4, 1, 16],
   [64, 64, 8, 4, 2, 32],
   [64, 64, 4, 4, 1, 8, 16, 32],
   [32, 128, 4, 8, 1, 16],
   [128, 32, 8, 4, 1, 16],
   [32, 64, 4, 4, 1, 16],
-  [32, 64, 4, 4, 2, 32],
   [64, 32, 4, 4, 2, 32],
   [32, 32, 4, 4, 1, 16],
   [32, 32, 4, 4, 4, 32, 64],
@@ -79,7 +86,6 @@ const TILES: readonly (readonly number[])[] = [
   [128, 16, 4, 4, 1, 16],
   [8, 128, 8, 4, 4, 32],
   [128, 8, 4, 8, 4, 32],
-  [16, 32, 4, 4, 4, 64],
   [16, 16, 2, 2, 1, 16],
   [16, 16, 2, 2, 4, 64],
 ];
@@ -102,6 +108,7 @@ const MODEL = {
   saturatingThreads: 256,
   /** How much slower the pipeline depth is that does not suit the target. */
   otherStages: 1.2,
+  otherTile: 1.15,
 };
 const BASE_REGISTERS = 32;
 const MAX_REGISTERS = 255;
@@ -159,8 +166,8 @@ function cyclesOf(
   return Math.floor(perUnit / resident) * wave(resident) + wave(perUnit % resident) + finishing;
 }
 
-function* unsplitSchedules(): Generator<ProductSchedule> {
-  for (const [tileRows, tileColumns, rows, columns, slices, ...depths] of TILES) {
+function* unsplitSchedules(tiles: Tiles): Generator<ProductSchedule> {
+  for (const [tileRows, tileColumns, rows, columns, slices, ...depths] of tiles) {
     for (const tileDepth of depths) {
       for (const stages of [2, 1]) yield { tileRows, tileColumns, tileDepth, rows, columns, slices, stages, splits: 1 };
     }
@@ -175,7 +182,8 @@ export function productSchedules(
   // The launch that finishes a split binds the partial products as well as the output.
   const maySplit = inputsOf(epilogue) + 2 <= target.maxBuffersPerKernel;
   const ranked: { schedule: ProductSchedule; occupancy: number; cycles: number }[] = [];
-  for (const whole of unsplitSchedules()) {
+  const usual = [...unsplitSchedules(USUAL_TILES)];
+  for (const whole of [...usual, ...unsplitSchedules(OTHER_TILES)]) {
     const footprint = footprintOf(whole, dtype, target);
     const resident = residentGroups(target, footprint);
     if (resident === 0 || footprint.registers > MAX_REGISTERS) continue;
@@ -183,7 +191,8 @@ export function productSchedules(
     const most = maySplit
       ? Math.min(ceilPowerOfTwo((target.computeUnits * resident) / groups), k / whole.tileDepth / 2)
       : 1;
-    const handicap = whole.stages === (target.scarceSharedMemory ? 1 : 2) ? 1 : MODEL.otherStages;
+    const suits = whole.stages === (target.scarceSharedMemory ? 1 : 2);
+    const handicap = (suits ? 1 : MODEL.otherStages) * (usual.includes(whole) ? 1 : MODEL.otherTile);
     for (const splits of SPLITS.filter((count) => count === 1 || count <= most)) {
       const schedule = { ...whole, splits };
       // The last split must have some depth left.
@@ -210,7 +219,7 @@ export function productLaunches(
   const k = sizeOf(product.a.domain.dimensions[2]);
   const threads = threadsOf(schedule);
   const wide = REGISTER_TYPE[dtype];
-  const access = { along: 2, lanes: alignmentOf(Math.min(columns, VECTOR_BYTES / BYTES[wide]), [n]) };
+  const access = { along: 2, lanes: wholeOrSingle(Math.min(columns, VECTOR_BYTES / BYTES[wide]), [n]) };
   const written = pickAxes(contiguous(shape), axes.flat());
   const partials: Layout = { strides: [sizeOf(shape), ...written.strides], offset: 0 };
   const partialsDomain = new Domain(dimensions.with(0, [splits, ...dimensions[0]]));

@@ -173,7 +173,11 @@ class Reducer {
     const results = slots.flatMap((slot) =>
       this.#rows.map(({ live }, row) => {
         const { point, lanes, known } = this.#enter(slot, row);
-        return { point, live: live.and(slot.live), value: resultFrom(epilogue, point, lanes, known) };
+        return {
+          point,
+          live: slot.live.constant ? live : live.and(slot.live),
+          value: resultFrom(epilogue, point, lanes, known),
+        };
       }),
     );
     for (const { point, live, value } of results)

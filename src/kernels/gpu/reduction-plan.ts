@@ -8,7 +8,7 @@ import type { Launch } from '../program.ts';
 import { tracksPosition } from '../reducer.ts';
 import type { GpuTarget } from '../target.ts';
 import { epilogueSpec } from './epilogue.ts';
-import { alignmentOf, gpuLaunch, range, VECTOR_BYTES } from './grid.ts';
+import { alignmentOf, gpuLaunch, range, VECTOR_BYTES, wholeOrSingle } from './grid.ts';
 import { INNER, OUTER, type ReductionSpec, reductionKernel } from './reduction-kernel.ts';
 import { bytesRead, closestAxis, loadsOf, overAxes, pickAxes } from './rewrite.ts';
 import { Domain } from './site.ts';
@@ -103,7 +103,8 @@ export function arrange(reduction: Reduction): Arrangement {
   const moved = perElement ? [...swept, formula[formula.length - 1]] : swept;
   const fitting = VECTOR_BYTES / Math.max(moved.length > 0 ? 1 : 4, ...moved.map(({ dtype }) => BYTES[dtype]));
   const widest = run.strideLists[0].at(-1) !== 1 ? 1 : across ? Math.min(fitting, MAX_LANES_ACROSS) : fitting;
-  const evenLanes = alignmentOf(widest, run.shape.slice(-1));
+  // Narrow elements need whatever width they can get.
+  const evenLanes = (widest > 4 ? alignmentOf : wholeOrSingle)(widest, run.shape.slice(-1));
   const peelable = !across && innerAxes.length === 1 && sizeOf(inner) >= MIN_PEELED_LENGTH && leader.offset >= 0;
   return {
     reduction,

@@ -29,6 +29,7 @@ import {
 } from './reduction-plan.ts';
 import { overAxes, substitute, withAnchor } from './rewrite.ts';
 import { alternate, around } from './search.ts';
+import { RESIDENT_VECTORS } from './sweep.ts';
 import { teamSharedBytes } from './team.ts';
 
 type ReduceTerm = Extract<Term, { kind: 'reduce' }>;
@@ -167,7 +168,7 @@ function residentSchedules(arrangement: Arrangement, target: GpuTarget): Reducti
     .filter((team) => team >= coalesced && ceilDivide(vectors, team) * perVector <= MAX_HELD)
     .flatMap((team) => {
       const sizes = new Set((across ? [64] : [usual / 2, usual]).map((least) => Math.max(team * span, least)));
-      const unroll = ceilDivide(vectors, team);
+      const unroll = RESIDENT_VECTORS.find((count) => count * team >= vectors) as number;
       return [...sizes].map((workgroup) => ({ workgroup, team, lanes, unroll, block: 1, splits: 1, resident: true }));
     })
     .sort((a, b) => distance(a) - distance(b));

@@ -9,6 +9,9 @@ import type { Team } from './team.ts';
 /** Terms that a float sum adds one after another before it starts afresh: its error grows with this. */
 export const SUM_BLOCK = 32;
 
+/** A resident row takes the fewest of these vectors per thread that hold it, so that nearby lengths share a kernel. */
+export const RESIDENT_VECTORS = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32];
+
 export interface SweepSpec {
   readonly length: ValueSlot;
   /** Positions of the row in one vector. */
@@ -92,10 +95,12 @@ export class Sweep {
   }
 
   #slotsFrom(first: Value): Slot[] {
-    const { lanes, unroll } = this.#spec;
+    const { lanes, unroll, resident } = this.#spec;
+    const alwaysLive = resident ? (RESIDENT_VECTORS.findLast((count) => count < unroll) ?? 0) : 0;
     const own = first.add(this.#team.member);
     return range(unroll).map((turn) => {
       const vector = own.add(turn * this.#team.size);
+      if (turn < alwaysLive) return { position: vector.mul(lanes), lanes, live: first.builder.constant('bool', 1) };
       const position = vector.min(this.#vectors.sub(1)).mul(lanes);
       return { position: position.add(this.#head ?? 0), lanes, live: vector.lt(this.#vectors) };
     });

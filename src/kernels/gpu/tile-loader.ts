@@ -13,7 +13,7 @@ import type { Memory } from '../../ir/kernel.ts';
 import type { Value, Variable } from '../../ir/value.ts';
 import { decode, ELEMENT_TYPE, REGISTER_TYPE } from '../../ops/storage.ts';
 import { type Bound, inputBuffer, size, type ValueSlot } from '../launch.ts';
-import { alignmentOf, floorPowerOfTwo, type Thread, tileVectors, VECTOR_BYTES } from './grid.ts';
+import { floorPowerOfTwo, type Thread, tileVectors, VECTOR_BYTES, wholeOrSingle } from './grid.ts';
 import { closestAxis } from './rewrite.ts';
 import { type Domain, distanceAlong, indexAt, lanesOf, lastStride, type SiteSpec } from './site.ts';
 
@@ -64,7 +64,7 @@ export function loaderSpec(
   const along = runsAlongDepth(operand) ? DEPTH : SIDE;
   const depthAxes = domain.dimensions[DEPTH];
   const widest = Math.min(VECTOR_BYTES / BYTES[REGISTER_TYPE[dtype]], floorPowerOfTwo((extent * depth) / threads));
-  const lanes = bounds.length > 0 ? 1 : alignmentOf(widest, [sizeOf(domain.dimensions[along]), extent, depth]);
+  const lanes = bounds.length > 0 ? 1 : wholeOrSingle(widest, [sizeOf(domain.dimensions[along]), extent, depth]);
   return {
     dtype,
     site: domain.site(view, inputBuffer(view.input, dtype), { along, lanes }),
