@@ -58,7 +58,7 @@ describe.skipIf(!executablePath)('in Chromium', () => {
   });
 
   /** Anything that the page logs or throws fails the test. */
-  async function visit(outDir: string, isolated: boolean) {
+  async function visit(outDir: string, isolated: boolean, initScript = '') {
     const headers = isolated ? ISOLATION : {};
     const server = await preview({
       root,
@@ -74,6 +74,7 @@ describe.skipIf(!executablePath)('in Chromium', () => {
       await server.close();
       expect(noise).toEqual([]);
     });
+    await page.addInitScript(initScript);
     await page.goto(server.resolvedUrls.local[0]);
     const call = (where, ...values) => page.evaluate(([place, given]) => window[place](...given), [where, values]);
     return { page, call };
@@ -130,11 +131,13 @@ describe.skipIf(!executablePath)('in Chromium', () => {
     expect(page.workers().length).toBeGreaterThan(0);
   });
 
-  it('runs the example to its end', async () => {
+  // A software adapter takes seconds to compile each size's kernel.
+  it('runs the example to its end in a browser with no WebGPU', async () => {
     await build({ root: 'examples/browser', logLevel: 'error', build: { outDir: join(root, 'example') } });
-    const { page } = await visit('example', true);
+    const { page } = await visit('example', true, 'delete Navigator.prototype.gpu');
     await page.getByText(/^(Done|Failed)/).waitFor({ timeout: 60_000 });
     expect(await page.getByRole('status').textContent()).toMatch(/^Done/);
+    expect(await page.locator('#devices').textContent()).toMatch(/has no WebGPU/);
     expect(await page.locator('#steps tbody tr').count()).toBeGreaterThan(4);
   });
 });
