@@ -1,7 +1,7 @@
 /**
  * What the suite reads from the environment:
  *
- * - `RIDGEPOINT_DEVICES`: the kinds of device to test, such as `cpu,wasm`. By default, every one present.
+ * - `RIDGEPOINT_DEVICES`: the kinds of device to test, such as `cpu,wasm`. By default, all the hardware present.
  * - `CONFORMANCE_EFFORT`: multiplies the number of random cases and of random schedules.
  * - `CONFORMANCE_SEED`: picks other cases, data and schedules.
  * - `CONFORMANCE_CANDIDATES`: a regular expression. Every candidate whose name matches is forced, in place of a sample.

@@ -13,6 +13,7 @@ import { EFFORT, NAMED_DEVICES, SEED } from './settings.ts';
 const KINDS = ['cpu', 'wasm', 'cuda', 'webgpu', 'opencl', 'remote'];
 /** Emulated GPUs compile slowly, and a worker repeats the CPU's kernels, so they get this share of the random cases. */
 const SOFTWARE_SHARE = 0.25;
+const WHEN_NAMED = 'it is emulated here, which `npm run test:emulated` covers';
 /** From the third use on, weights are taken in their packed forms. */
 const USES_TO_PACK = 4;
 
@@ -139,14 +140,16 @@ async function startCluster() {
 /** The first device of a kind, or why there is none. A device that was asked for by name has to be there. */
 async function open(name: string): Promise<Device | string> {
   const kind = name.split(':')[0];
+  if (kind === 'remote' && !NAMED_DEVICES) return WHEN_NAMED;
   // Where there is no GPU, this points Dawn at a software driver.
-  if (kind === 'webgpu') await import('../devices/webgpu/dawn.ts');
+  if (kind === 'webgpu' && NAMED_DEVICES) await import('../devices/webgpu/dawn.ts');
   try {
     const options = kind === 'remote' ? await startCluster() : {};
     const devices = (await nodePlatform.backends[kind]?.(options)) ?? [];
-    const device = devices.find(({ info }) => name === kind || info.id === name);
+    const device = devices.find(({ info }) => (name === kind || info.id === name) && (NAMED_DEVICES || !info.software));
     await Promise.all(devices.filter((other) => other !== device).map((other) => other.close()));
-    if (!device) throw new DeviceUnavailableError(`${name}: not found`);
+    if (!device)
+      throw new DeviceUnavailableError(devices.length > 0 && !NAMED_DEVICES ? WHEN_NAMED : `${name}: not found`);
     return device;
   } catch (error) {
     if (NAMED_DEVICES || !(error instanceof DeviceUnavailableError)) throw error;
@@ -158,7 +161,7 @@ export async function onEveryDevice(define: (subject: Subject) => void) {
   for (const name of NAMED_DEVICES ?? KINDS) {
     const device = await open(name);
     if (typeof device === 'string') {
-      it.skip(`${name} is absent: ${device}`, () => {});
+      it.skip(`${name} is left out: ${device}`, () => {});
       continue;
     }
     describe(device.info.id, () => {
