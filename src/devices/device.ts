@@ -18,6 +18,8 @@ export interface Routine {
   readonly forms: readonly Form<Routine>[];
   /** Bytes of each scratch buffer. */
   readonly scratch: readonly number[];
+  /** On the host, the most threads that it keeps busy. */
+  readonly threads?: number;
 }
 
 /** Facts read from the driver or processor, for people. `null` where it does not say. */

@@ -51,3 +51,8 @@ export function powerOf(info: DeviceInfo | undefined, { load }: Profile, conditi
   const busyWatts = Math.max(idleWatts, measuredWatts ?? idleWatts + guess.busyWatts - guess.idleWatts);
   return { idleWatts, busyWatts, isMeasured: measuredWatts !== undefined };
 }
+
+/** The draw of a chip of which the share `effort` is at work. */
+export function wattsAt({ idleWatts, busyWatts }: PowerDraw, effort: number): number {
+  return idleWatts + effort * (busyWatts - idleWatts);
+}

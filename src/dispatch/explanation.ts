@@ -3,6 +3,7 @@ import { candidateName } from '../kernels/program.ts';
 import type { Prediction } from '../tune/model.ts';
 import { performanceOf, type StepPerformance } from '../tune/performance.ts';
 import type { Workload } from '../tune/workload.ts';
+import { wattsAt } from './conditions.ts';
 import type { Decision } from './decision.ts';
 import { type Offer, predictionOf } from './offers.ts';
 import { allOn, outcomeOf } from './placement.ts';
@@ -53,7 +54,7 @@ function cacheFitOf({ seat }: Offer, bytes: number): string {
 }
 
 function joulesOf({ power, quotes }: Offer, step: number): number {
-  return (power.busyWatts * quotes[step].ms) / 1000;
+  return (wattsAt(power, quotes[step].effort) * quotes[step].ms) / 1000;
 }
 
 function alternativeOf({ offers, problem }: Decision, index: number, step: number, totalMs: number): Alternative {

@@ -2,6 +2,7 @@
 import type { Tuner } from '../tune/tuner.ts';
 import type { Decision } from './decision.ts';
 import type { Fleet } from './fleet.ts';
+import { LEAST_DUTY } from './placement.ts';
 import type { Seat } from './seat.ts';
 
 /** Work may run this far ahead of the budget before it pauses. Less holds the average over shorter windows. */
@@ -19,6 +20,8 @@ export class Governor {
   readonly #tuner: Tuner;
   /** When the energy spent so far will have been earned. */
   #earnedAt = 0;
+  /** How much longer than predicted the work has to be spread, by what the sensors have shown. */
+  #stretch = 1;
 
   constructor(fleet: Fleet, tuner: Tuner) {
     this.#fleet = fleet;
@@ -35,8 +38,14 @@ export class Governor {
       this.pacedMs += aheadMs;
       return new Promise((resolve) => setTimeout(resolve, aheadMs));
     }
-    this.#earnedAt = Math.max(this.#earnedAt, now - BURST_MS) + outcome.pacedMs;
+    const spreadMs = Math.min(outcome.pacedMs * this.#stretch, outcome.busyMs / LEAST_DUTY);
+    this.#earnedAt = Math.max(this.#earnedAt, now - BURST_MS) + spreadMs;
     return undefined;
+  }
+
+  /** Closes the loop, since a predicted draw may be a guess. `ratio` is the draw just read, over the budget. */
+  noteDraw(ratio: number): void {
+    this.#stretch = Math.min(Math.max(1, this.#stretch * ratio), 1 / LEAST_DUTY);
   }
 
   enqueue({ seats, seatMs }: Decision, sign: 1 | -1): void {

@@ -4,8 +4,8 @@ import type { Storage } from '../memory/storage.ts';
 import { type Binding, type Job, OVERHEAD_MS } from '../tune/binding.ts';
 import type { Knowledge } from '../tune/knowledge.ts';
 import type { Prediction } from '../tune/model.ts';
-import { estimatedProfile, type Profile, rooflineMs } from '../tune/profile.ts';
-import { type Conditions, type PowerDraw, powerOf } from './conditions.ts';
+import { effortOf, estimatedProfile, type Profile, rooflineMs } from '../tune/profile.ts';
+import { type Conditions, type PowerDraw, powerOf, wattsAt } from './conditions.ts';
 import type { Backend } from './fleet.ts';
 import { HOST_MEMORY, type Problem, type Site } from './placement.ts';
 import type { Seat } from './seat.ts';
@@ -22,6 +22,7 @@ export const NO_ROOM = 'the step does not fit in its memory or its largest buffe
 export interface Quote {
   readonly binding: Binding | undefined;
   readonly ms: number;
+  readonly effort: number;
   /** Why the device cannot or should not take the step. */
   readonly refusal: string | undefined;
 }
@@ -64,7 +65,8 @@ export function seatOffer(seat: Seat, plan: Plan, bindings: readonly Binding[], 
   const quotes = bindings.map((binding, step): Quote => {
     const { inputs, output } = plan.steps[step];
     const bytes = [output, ...inputs].map((buffer) => plan.bytes[buffer]);
-    return { binding, ms: binding.expectedMs, refusal: refusalOf(seat, binding, bytes, chip?.freeBytes ?? Infinity) };
+    const refusal = refusalOf(seat, binding, bytes, chip?.freeBytes ?? Infinity);
+    return { binding, ms: binding.expectedMs, effort: binding.effort, refusal };
   });
   const [isWarm, isContended] = [chip?.thermal === 'elevated', seat.contentionMs > 0];
   const isQuarantined = seat.quarantinedUntil > performance.now();
@@ -91,7 +93,7 @@ export function backendOffer(
   const profile = known?.profile ?? estimatedProfile(backend.kind);
   const quotes = jobs.map(({ workload }): Quote => {
     const ms = known?.model.predictMs(profile, workload, undefined) ?? rooflineMs(profile, workload);
-    return { binding: undefined, ms, refusal: undefined };
+    return { binding: undefined, ms, effort: effortOf(profile, workload, ms), refusal: undefined };
   });
   const power = powerOf(undefined, profile, conditions);
   return { id: backend.kind, backend, profile, power, handicap: 1, notes: ['not open'], avoidance: undefined, quotes };
@@ -122,14 +124,13 @@ export function problemOf(
 ): Problem {
   const chips = offers.map(({ seat, id }) => seat?.device.info.chip ?? id);
   const sites = offers.map(
-    ({ seat, profile, power }, index): Site => ({
+    ({ seat, profile }, index): Site => ({
       chip: chips.indexOf(chips[index]),
       memory: seat && !seat.space.device ? HOST_MEMORY : 2 << index,
       waitMs: seat ? seat.queuedMs + seat.contentionMs : inTheLongRun ? 0 : profile.openMs,
       finishMs: profile.finishMs,
       upload: profile.upload,
       download: profile.download,
-      extraWatts: power.busyWatts - power.idleWatts,
     }),
   );
 
@@ -159,5 +160,11 @@ export function problemOf(
     0,
   );
   const readBack = readsBack ? roots.map(({ buffer }) => buffer) : [];
-  return { sites, steps: plan.steps, runMs, bytes: plan.bytes, resident, readBack, idleWatts, budgetWatts };
+  const runWatts = takers.map((_, step) =>
+    offers.map(({ power, quotes }) => wattsAt(power, quotes[step].effort) - power.idleWatts),
+  );
+  const host = offers.find((_, index) => sites[index].memory === HOST_MEMORY);
+  const joulesPerByte = host ? (host.power.busyWatts - host.power.idleWatts) / host.profile.upload.bytesPerSecond : 0;
+  const { steps, bytes } = plan;
+  return { sites, steps, runMs, runWatts, bytes, resident, readBack, joulesPerByte, idleWatts, budgetWatts };
 }

@@ -19,8 +19,6 @@ export interface Site {
   readonly finishMs: number;
   readonly upload: Link;
   readonly download: Link;
-  /** What it draws, over its idle draw, while it works. */
-  readonly extraWatts: number;
 }
 
 export const HOST_MEMORY = 1;
@@ -30,11 +28,15 @@ export interface Problem {
   readonly steps: readonly { readonly inputs: readonly number[]; readonly output: number }[];
   /** By step and site; infinite where the site cannot run the step. */
   readonly runMs: readonly (readonly number[])[];
+  /** Likewise: what the site draws meanwhile, over its idle draw. */
+  readonly runWatts: readonly (readonly number[])[];
   /** By buffer: its size, and the memories that hold it at the start. */
   readonly bytes: readonly number[];
   readonly resident: readonly number[];
   /** Buffers that have to reach the host. */
   readonly readBack: readonly number[];
+  /** What the host spends on staging a transfer. */
+  readonly joulesPerByte: number;
   readonly idleWatts: number;
   readonly budgetWatts: number;
 }
@@ -54,7 +56,7 @@ export interface Outcome {
 }
 
 /** A budget below the idle draw cannot be held; the work still gets this share of the time. */
-const LEAST_DUTY = 0.05;
+export const LEAST_DUTY = 0.05;
 /** Parallel work is not free: it competes for the host's thread and memory. */
 const BUSY_SHARE = 0.1;
 
@@ -76,14 +78,14 @@ class Schedule {
   }
 
   run(site: number): this {
-    const { sites, steps, runMs, bytes } = this.#problem;
+    const { sites, steps, runMs, runWatts, bytes } = this.#problem;
     const step = this.assignment.push(site) - 1;
     const { inputs, output } = steps[step];
     let start = 0;
     for (const input of inputs) start = Math.max(start, this.#bring(input, sites[site]));
     this.#readyAt[output] = this.#occupy(sites[site], start, runMs[step][site]);
     this.#resident[output] = sites[site].memory;
-    this.#tally.workJoules += (sites[site].extraWatts * runMs[step][site]) / 1000;
+    this.#tally.workJoules += (runWatts[step][site] * runMs[step][site]) / 1000;
     this.#tally.bytes += bytes[output];
     return this;
   }
@@ -127,6 +129,7 @@ class Schedule {
     this.#readyAt[buffer] = this.#occupy(site, this.#readyAt[buffer], ms);
     this.#resident[buffer] |= memory;
     this.#tally.transferMs += ms;
+    this.#tally.workJoules += bytes * this.#problem.joulesPerByte;
     this.#tally.bytes += bytes;
   }
 }

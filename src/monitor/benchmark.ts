@@ -1,5 +1,5 @@
 import { AbortError, ArgumentError, DeviceUnavailableError, OutOfMemoryError } from '../core/errors.ts';
-import { powerOf } from '../dispatch/conditions.ts';
+import { powerOf, wattsAt } from '../dispatch/conditions.ts';
 import type { Seat } from '../dispatch/seat.ts';
 import { SUITE, type SuiteName, suiteNames } from '../graph/suite.ts';
 import type { Engine } from '../runtime/engine.ts';
@@ -62,14 +62,14 @@ async function measure(
       ? exercise.meterFor(durationMs, sampler, signal)
       : { ...(await exercise.runFor(durationMs, signal)), watts: undefined },
   );
-  const { callMs, kernelMs, last } = timing;
+  const { callMs, kernelMs, effort, last } = timing;
   const { flops, bytes, intensity, dtype } = last.workload;
   const [flopsPerSecond, bytesPerSecond] = [flops, bytes].map((amount) => (1000 * amount) / kernelMs);
   const computeShare = flopsPerSecond / peakFlops(seat.profile, dtype);
   const memoryShare = bytesPerSecond / bandwidthAt(seat.profile, bytes);
-  const { idleWatts, busyWatts, isMeasured } = powerOf(seat.device.info, seat.profile, engine.dispatcher.conditions);
+  const power = powerOf(seat.device.info, seat.profile, engine.dispatcher.conditions);
   const counted = valueIn(timing.watts);
-  const modelledJoules = (idleWatts * callMs + (busyWatts - idleWatts) * Math.min(kernelMs, callMs)) / 1000;
+  const watts = counted ?? wattsAt(power, effort * Math.min(1, kernelMs / callMs));
   return {
     ...work,
     kernel: last.kernel,
@@ -80,8 +80,8 @@ async function measure(
     intensity,
     shareOfPeak: Math.max(computeShare, memoryShare),
     bound: computeShare > memoryShare ? 'compute' : 'memory',
-    joules: counted === undefined ? modelledJoules : (counted * callMs) / 1000,
-    energyBasis: counted !== undefined ? 'counter' : isMeasured ? 'profile' : 'estimate',
+    joules: (watts * callMs) / 1000,
+    energyBasis: counted !== undefined ? 'counter' : power.isMeasured ? 'profile' : 'estimate',
   };
 }
 

@@ -25,18 +25,21 @@ interface Mark {
   readonly atMs: number;
 }
 
+/** A seat's totals at the last reading, how much of that work had run by then, and the effort of the latest. */
+type Tally = Readonly<Record<'busyMs' | 'effortMs' | 'doneMs' | 'effort', number>>;
+
 export class Chip<Read extends ChipReading = ChipReading> {
   reading: Read;
   /** The open devices that run on it. */
   seats: readonly Seat[] = [];
   thermal: ThermalState = 'unknown';
-  /** Of the latest interval, the share in which this runtime kept it busy. */
-  busyShare = 0;
+  /** Of the latest interval, the share in which this runtime kept it busy, weighted by effort. */
+  effortShare = 0;
   readonly #fallbackName: string;
   readonly #log: EventLog;
   readonly #meter = new Meter();
   readonly #counters = { clock: new Counter(), energy: new Counter() };
-  readonly #doneMs = new WeakMap<Seat, number>();
+  readonly #tallies = new WeakMap<Seat, Tally>();
   readonly #marks: { celsius?: Mark; watts?: Mark } = {};
   readonly #throttledAtMs = { thermalThrottling: -Infinity, powerThrottling: -Infinity };
   #isFanStarted = false;
@@ -52,8 +55,9 @@ export class Chip<Read extends ChipReading = ChipReading> {
   }
 
   /** As learned from this process's work, unless the user has given figures. */
-  powerFor({ override }: Seat): ChipConditions['power'] {
-    return override?.load ? undefined : { idleWatts: this.#meter.idleWatts, busyWatts: this.#meter.busyWatts };
+  powerFor({ override, profile }: Seat): ChipConditions['power'] {
+    if (override?.load) return undefined;
+    return { idleWatts: this.#meter.idleWatts(profile.load?.idleWatts), busyWatts: this.#meter.busyWatts };
   }
 
   update(reading: Read, seats: readonly Seat[], nowMs: number): void {
@@ -70,29 +74,34 @@ export class Chip<Read extends ChipReading = ChipReading> {
   }
 
   /** Work is counted when it is launched, so what is still in flight may fill later intervals too. */
-  #workDone(seat: Seat, ms: number): number {
-    const before = this.#doneMs.get(seat) ?? 0;
-    const spentMs = Math.min(ms, Math.max(0, seat.busyMs - before));
-    this.#doneMs.set(seat, Math.max(before + spentMs, seat.busyMs - seat.queuedMs));
-    return spentMs;
+  #workDone(seat: Seat, intervalMs: number): { ms: number; effort: number } {
+    const { busyMs, effortMs, queuedMs } = seat;
+    const before = this.#tallies.get(seat) ?? { busyMs: 0, effortMs: 0, doneMs: 0, effort: 1 };
+    const launchedMs = busyMs - before.busyMs;
+    const effort = launchedMs > 0 ? clampShare((effortMs - before.effortMs) / launchedMs) : before.effort;
+    const ms = Math.min(intervalMs, Math.max(0, busyMs - before.doneMs));
+    this.#tallies.set(seat, { busyMs, effortMs, effort, doneMs: Math.max(before.doneMs + ms, busyMs - queuedMs) });
+    return { ms, effort };
   }
 
   #learn(nowMs: number): void {
-    const { energyJoules, utilization, watts } = this.reading;
+    const [watts, utilization] = [valueIn(this.reading.watts), valueIn(this.reading.utilization)];
     const ms = valueIn(this.#counters.clock.rise(nowMs)) ?? 0;
-    const counted = this.#counters.energy.rise(energyJoules);
-    const spentMs = this.seats.map((seat) => this.#workDone(seat, ms));
+    const counted = valueIn(this.#counters.energy.rise(this.reading.energyJoules));
+    const done = this.seats.map((seat) => this.#workDone(seat, ms));
+    this.#meter.glance(watts, utilization);
     if (ms === 0) return;
-    this.busyShare = clampShare(spentMs.reduce((a, b) => a + b, 0) / ms);
-    const joules = isPresent(counted) ? counted : isPresent(watts) ? (watts * ms) / 1000 : undefined;
+    const busyShare = clampShare(done.reduce((sum, work) => sum + work.ms, 0) / ms);
+    this.effortShare = clampShare(done.reduce((sum, work) => sum + work.ms * work.effort, 0) / ms);
+    const joules = counted ?? (watts && (watts * ms) / 1000);
     // An interval with no draw is one in which the counter could not be followed.
     if (!joules) return;
-    const interval = { ms, joules, busyShare: this.busyShare, utilization: valueIn(utilization) };
+    const interval = { ms, joules, busyShare, effortShare: this.effortShare, utilization };
     const workingWatts = this.#meter.add(interval, this.seats[0]?.profile.load?.idleWatts);
     if (workingWatts === undefined) return;
     this.seats.forEach(({ metered }, index) => {
-      metered.busyMs += spentMs[index];
-      metered.joules += (workingWatts * spentMs[index]) / 1000;
+      metered.busyMs += done[index].ms;
+      metered.joules += (workingWatts * done[index].ms) / 1000;
     });
   }
 

@@ -5,7 +5,7 @@ import type { Engine } from '../runtime/engine.ts';
 import { tensorFunctions } from '../runtime/functions.ts';
 import { Handle } from '../runtime/handle.ts';
 import { Tensor } from '../runtime/tensor.ts';
-import { derive, isPresent, type Reading, valueIn } from '../sensors/reading.ts';
+import { clampShare, derive, isPresent, type Reading, valueIn } from '../sensors/reading.ts';
 import type { ChipReading } from '../sensors/sensors.ts';
 import type { Execution } from '../tune/history.ts';
 import { quantile } from '../tune/samples.ts';
@@ -22,6 +22,8 @@ export interface Timing {
   readonly callMs: number;
   /** The median kernel, by the device's own timer. */
   readonly kernelMs: number;
+  /** See `effortOf`. */
+  readonly effort: number;
   readonly last: Execution;
 }
 
@@ -109,7 +111,7 @@ export class Exercise {
 
   async #runUntil(isDone: () => boolean, leastCalls = LEAST_CALLS): Promise<Timing> {
     const { history } = this.#engine;
-    const start = performance.now();
+    const [start, { busyMs, effortMs }] = [performance.now(), this.#seat];
     let calls = 0;
     do await this.#call();
     while (++calls < leastCalls || !isDone());
@@ -120,6 +122,7 @@ export class Exercise {
       .slice(-calls);
     const last = runs[runs.length - 1];
     const times = runs.flatMap(({ measuredMs, workload }) => (workload === last.workload ? (measuredMs ?? []) : []));
-    return { callMs, kernelMs: quantile(times, 0.5) || last.predictedMs, last };
+    const effort = clampShare((this.#seat.effortMs - effortMs) / (this.#seat.busyMs - busyMs) || 0);
+    return { callMs, kernelMs: quantile(times, 0.5) || last.predictedMs, effort, last };
   }
 }

@@ -1,7 +1,7 @@
 /** The state of the whole machine, as of the latest readings. It reads nothing and keeps no time itself. */
 import { chipNamed } from '../devices/chip.ts';
 import type { DeviceInfo } from '../devices/device.ts';
-import { powerOf, UNKNOWN_CONDITIONS } from '../dispatch/conditions.ts';
+import { powerOf, UNKNOWN_CONDITIONS, wattsAt } from '../dispatch/conditions.ts';
 import type { Seat } from '../dispatch/seat.ts';
 import type { Engine } from '../runtime/engine.ts';
 import { Absent, combine, derive, isPresent, type Reading, valueIn } from '../sensors/reading.ts';
@@ -57,10 +57,9 @@ export class Machine {
 
   /** What the budget covers: the host and the open cards. A chip with no meter counts by how busy we keep it. */
   get budgetedWatts(): number {
-    const drawOf = ({ reading, seats: [seat], busyShare }: Chip): number => {
+    const drawOf = ({ reading, seats: [seat], effortShare }: Chip): number => {
       if (isPresent(reading.watts) || !seat) return valueIn(reading.watts) ?? 0;
-      const { idleWatts, busyWatts } = powerOf(seat.device.info, seat.profile, UNKNOWN_CONDITIONS);
-      return idleWatts + busyShare * (busyWatts - idleWatts);
+      return wattsAt(powerOf(seat.device.info, seat.profile, UNKNOWN_CONDITIONS), effortShare);
     };
     const covered = this.chips.filter((chip) => chip === this.cpu || chip.seats.length > 0);
     return covered.reduce((sum, chip) => sum + drawOf(chip), 0);
@@ -96,6 +95,7 @@ export class Machine {
     const { powerBudgetWatts = Infinity } = this.#engine.options;
     const watts = this.budgetedWatts;
     const isMetered = this.chips.every(({ seats, reading }) => seats.length === 0 || isPresent(reading.watts));
+    this.#engine.governor.noteDraw(watts / powerBudgetWatts);
     this.isNearBudget = watts > powerBudgetWatts * BUDGET_SHARES[this.isNearBudget ? 'ends' : 'begins'];
     this.#log.track(this.isNearBudget, {
       type: 'budgetAlert',

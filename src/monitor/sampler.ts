@@ -73,10 +73,13 @@ export class Sampler {
   }
 
   async #readAfresh(): Promise<Machine> {
-    await this.#reading;
-    if (performance.now() - this.#readAtMs > LONGEST_SPAN_MS) await this.#sample(true);
-    await sleep(Math.max(0, this.#readAtMs + SHORTEST_SPAN_MS - performance.now()));
-    this.#request = undefined;
+    try {
+      await this.#reading;
+      if (performance.now() - this.#readAtMs > LONGEST_SPAN_MS) await this.#sample(true);
+      await sleep(Math.max(0, this.#readAtMs + SHORTEST_SPAN_MS - performance.now()));
+    } finally {
+      this.#request = undefined;
+    }
     await this.#sample(true);
     if (this.#timer === undefined) this.#sensors.rest?.();
     return this.machine;
@@ -108,11 +111,15 @@ export class Sampler {
       this.machine.update(host, gpus, this.#readAtMs);
       if (this.#timer !== undefined) advise(this.#engine, this.machine, held);
       this.#record();
+    };
+    const taken = (this.#reading ?? Promise.resolve()).then(take);
+    const end = (): void => {
       if (this.#reading === reading) this.#reading = undefined;
     };
-    const reading: Promise<void> = (this.#reading ?? Promise.resolve()).then(take);
+    // A failure reaches whoever asked for the reading, and never the work.
+    const reading: Promise<void> = taken.then(end, end);
     this.#reading = reading;
-    return reading;
+    return taken;
   }
 
   #record(): void {

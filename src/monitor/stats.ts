@@ -1,5 +1,5 @@
 /** What a runtime has done. The launch path keeps only counters and a ring; the sums are made here, on request. */
-import { powerOf } from '../dispatch/conditions.ts';
+import { type PowerDraw, powerOf, wattsAt } from '../dispatch/conditions.ts';
 import type { Seat } from '../dispatch/seat.ts';
 import type { Engine } from '../runtime/engine.ts';
 import type { Execution } from '../tune/history.ts';
@@ -59,7 +59,7 @@ function sum(a: Account, b: Account): Account {
 export class Ledger {
   readonly #engine: Engine;
   readonly #startMs = performance.now();
-  readonly #open = new Map<Seat, Pick<Account, 'energyBasis'> & { watts: number }>();
+  readonly #open = new Map<Seat, PowerDraw>();
   readonly #closed = new Map<string, Account>();
 
   constructor(engine: Engine) {
@@ -69,10 +69,8 @@ export class Ledger {
   /** Call when a device opens, and before and after one closes. */
   settle(): void {
     const { fleet, dispatcher } = this.#engine;
-    for (const seat of fleet.seats) {
-      const { busyWatts, isMeasured } = powerOf(seat.device.info, seat.profile, dispatcher.conditions);
-      this.#open.set(seat, { watts: busyWatts, energyBasis: isMeasured ? 'counter' : 'estimate' });
-    }
+    for (const seat of fleet.seats)
+      this.#open.set(seat, powerOf(seat.device.info, seat.profile, dispatcher.conditions));
     for (const [seat, account] of this.#openAccounts()) {
       if (fleet.seats.includes(seat)) continue;
       this.#closed.set(seat.id, sum(this.#closed.get(seat.id) ?? EMPTY, account));
@@ -117,9 +115,11 @@ export class Ledger {
   }
 
   #openAccounts(): [Seat, Account][] {
-    return [...this.#open].map(([seat, { watts, energyBasis }]) => {
-      const { launches, busyMs, metered } = seat;
-      const joules = metered.joules + (watts * Math.max(0, busyMs - metered.busyMs)) / 1000;
+    return [...this.#open].map(([seat, power]) => {
+      const { launches, busyMs, effortMs, metered } = seat;
+      const unmeteredMs = Math.max(0, busyMs - metered.busyMs);
+      const joules = metered.joules + (wattsAt(power, effortMs / busyMs || 0) * unmeteredMs) / 1000;
+      const energyBasis = power.isMeasured || metered.busyMs > unmeteredMs ? 'counter' : 'estimate';
       return [seat, { operations: launches, busyMs, joules, energyBasis }];
     });
   }

@@ -204,7 +204,7 @@ export class Engine {
       this.history.measured(ticket, ms);
       // Another process's share of the card is no property of the kernel.
       if (candidate !== binding.candidate || (binding.station as Seat).contentionMs > 0) return;
-      binding.station.busyMs += ms - expectedMs;
+      binding.charge(ms - expectedMs);
       if (binding.record(ms)) this.fleet.epoch++;
     };
   }

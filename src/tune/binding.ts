@@ -6,6 +6,7 @@ import type { Step } from '../graph/step.ts';
 import { type Candidate, candidateName } from '../kernels/program.ts';
 import type { Standings } from './knowledge.ts';
 import type { Observation, Prediction } from './model.ts';
+import { effortOf } from './profile.ts';
 import { Samples } from './samples.ts';
 import type { Station } from './station.ts';
 import { bucketOf, type Workload, workloadOf } from './workload.ts';
@@ -59,6 +60,8 @@ export class Binding {
   readonly timings = new Samples(7);
   /** The present best guess at one launch. */
   expectedMs = 0;
+  /** See `effortOf`. */
+  effort = 1;
   runs = 0;
   /** Time spent in it since the tuner last looked at it. */
   untunedMs = 0;
@@ -93,6 +96,8 @@ export class Binding {
     this.expectedMs =
       this.timings.median() ?? knowledge.model.predictMs(profile, this.job.workload, this.candidate.family);
     if (this.#observation) this.#observation.ms = this.expectedMs;
+    const [threads, cores] = [this.routine?.threads, this.station.device.info.hardware.computeUnits];
+    this.effort = threads && cores ? threads / cores : effortOf(profile, this.job.workload, this.expectedMs);
   }
 
   predict(): Prediction {
@@ -152,11 +157,16 @@ export class Binding {
     this.runs++;
     this.untunedMs += ms;
     this.station.launches++;
-    this.station.busyMs += ms;
+    this.charge(ms);
     this.#untimedMs += ms + OVERHEAD_MS;
     if (this.#untimedMs < MS_PER_TIMING && this.#timed >= FIRST_TIMINGS) return false;
     this.#untimedMs = 0;
     return true;
+  }
+
+  charge(ms: number): void {
+    this.station.busyMs += ms;
+    this.station.effortMs += ms * this.effort;
   }
 
   /** Has the next launch timed, whatever the sampling says. */

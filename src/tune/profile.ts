@@ -104,3 +104,13 @@ export function rooflineMs(
 ): number {
   return profile.launchMs + 1000 * Math.hypot(flops / peakFlops(profile, dtype), bytes / bandwidthAt(profile, bytes));
 }
+
+/** A kernel that reaches this share of a peak has the whole chip going, and any kernel wakes some of it. */
+const EFFORT = { fullAtShare: 0.25, least: 0.05 };
+
+/** The share of a chip's draw above idle that a step causes while it runs, for `ms`. */
+export function effortOf(profile: Profile, { flops, bytes, dtype }: Workload, ms: number): number {
+  const bestRate = Math.max(...profile.bandwidth.map(({ bytesPerSecond }) => bytesPerSecond));
+  const share = (1000 * Math.max(flops / peakFlops(profile, dtype), bytes / bestRate)) / ms;
+  return Math.min(1, EFFORT.least + (share / EFFORT.fullAtShare || 0));
+}

@@ -20,6 +20,8 @@ export class Station {
   /** Steps run for users, and the time that they took, measured or else predicted. */
   launches = 0;
   busyMs = 0;
+  /** The same time, weighted by each step's effort. */
+  effortMs = 0;
   readonly #estimate: Profile;
 
   constructor(device: Device, space: Space, knowledge: DeviceKnowledge) {
