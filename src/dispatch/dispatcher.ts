@@ -112,7 +112,9 @@ export class Dispatcher {
     // An evaluation that has failed once is not remembered, so it has to be decided in one piece.
     const work = this.#deliberate(agenda, nodes, demand);
     const decision = andThen(demand.excluded ? runToEnd(work) : paced(work), remember);
-    if (decision instanceof Promise) return decision;
+    // A refusal that rests on devices or options that have changed since is no refusal.
+    if (decision instanceof Promise)
+      return decision.catch((error) => epoch !== this.#fleet.epoch || Promise.reject(error));
     return demand.excluded ? (decision as Decision) : this.decide(agenda, nodes, demand);
   }
 
@@ -140,8 +142,9 @@ export class Dispatcher {
 
   #openPins({ sketches }: Plan, { excluded }: Demand): Promise<unknown> | undefined {
     // After a failure the work moves elsewhere, pinned or not.
-    const pin = excluded ? undefined : sketches.find(({ pin }) => pin !== undefined && !this.#fleet.find(pin))?.pin;
-    return pin === undefined ? undefined : this.#fleet.require(pin);
+    const pin = excluded ? undefined : sketches.find(({ pin }) => pin !== undefined && this.#fleet.isDue(pin))?.pin;
+    if (pin === undefined) return undefined;
+    return this.#fleet.require(pin).catch((error) => !this.#fleet.isDue(pin) || Promise.reject(error));
   }
 
   #signatureOf({ leaves }: Plan, nodes: readonly Node[], { readsBack, strategy }: Demand): number {

@@ -116,6 +116,12 @@ export class Fleet {
     return this.seats.filter((seat) => this.isAllowed(seat));
   }
 
+  /** Whether a device is closed, and not because it was lost a moment ago. */
+  isDue(name: string): boolean {
+    const { losses, retryAt } = this.backendOf(kindOf(name) as DeviceKind);
+    return !this.find(name) && !(losses > 0 && retryAt > performance.now() && retryAt < Infinity);
+  }
+
   async require(name: string): Promise<Seat> {
     const backend = this.backendOf(kindOf(name) as DeviceKind);
     if (!this.find(name)) await this.open(backend);

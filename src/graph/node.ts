@@ -5,6 +5,7 @@
  * garbage collector frees whatever is dropped without it.
  */
 import { BYTES, type DType } from '../core/dtype.ts';
+import { type Awaitable, ensuring } from '../core/pacing.ts';
 import { type Shape, sizeOf } from '../core/shape.ts';
 import { type Operation, SCALAR, STORED } from './operation.ts';
 
@@ -130,6 +131,14 @@ function releaseInputs(first: readonly Node[]): void {
       waiting.push(freed);
     }
   }
+}
+
+/** Whatever is disposed or computed while `work` runs, the nodes outlive it. */
+export function keepingAlive<T>(nodes: readonly Node[], work: () => Awaitable<T>): Awaitable<T> {
+  for (const node of nodes) node.handles++;
+  return ensuring(work, () => {
+    for (const node of nodes) node.releaseHandle();
+  });
 }
 
 /** Names a composite in explanations, and hides the nodes between it and its operands. */

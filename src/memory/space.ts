@@ -3,6 +3,7 @@ import { OutOfMemoryError } from '../core/errors.ts';
 import type { HostAllocator } from '../core/host-buffer.ts';
 import { type Awaitable, andThen } from '../core/pacing.ts';
 import type { Device, DeviceBuffer } from '../devices/device.ts';
+import { onDevice } from './traffic.ts';
 
 export interface Block {
   readonly space: Space;
@@ -46,7 +47,7 @@ export class Space {
 
   constructor(source: Device | HostAllocator, limitBytes: number) {
     this.device = typeof source === 'function' ? undefined : source;
-    this.#allocate = typeof source === 'function' ? source : (bytes) => source.allocate(bytes);
+    this.#allocate = typeof source === 'function' ? source : (bytes) => onDevice(source, () => source.allocate(bytes));
     this.id = this.device?.info.id ?? 'cpu';
     this.limitBytes = limitBytes;
   }

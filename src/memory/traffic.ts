@@ -9,13 +9,13 @@ const COPY_CHUNK_BYTES = 2 ** 20;
 
 const culprits = new WeakMap<object, Device>();
 
-/** The device whose transfer raised this error, if one did. */
+/** The device whose transfer or allocation raised this error, if one did. */
 export function culpritOf(error: unknown): Device | undefined {
   return error instanceof Error ? culprits.get(error) : undefined;
 }
 
-function onDevice(device: Device, transfer: () => Awaitable<void>): Awaitable<void> {
-  return attempt(transfer, (error) => {
+export function onDevice<T>(device: Device, call: () => Awaitable<T>): Awaitable<T> {
+  return attempt(call, (error) => {
     if (error instanceof Error) culprits.set(error, device);
     throw error;
   });

@@ -6,7 +6,7 @@ import type { Node } from '../graph/node.ts';
 import { parameterFor, Template } from '../graph/template.ts';
 import type { Engine } from '../runtime/engine.ts';
 import { unscoped } from '../runtime/scope.ts';
-import { Tensor } from '../runtime/tensor.ts';
+import { Tensor, tensorsOf } from '../runtime/tensor.ts';
 import type { Graph, ModelPort } from './graph.ts';
 import { HostArray } from './host-array.ts';
 import { type Library, share, type Value } from './library.ts';
@@ -83,7 +83,7 @@ export class Model {
     const known = this.#specialisations.get(key);
     if (known) this.#remember(key, known);
     const outputs = known?.template
-      ? known.template.build(given).map((node) => new Tensor(this.#engine, node))
+      ? tensorsOf(this.#engine, known.template.build(given))
       : await unscoped(() => this.#interpret(given, key, known?.slots ?? weights));
     return Object.fromEntries(this.outputs.map(({ name }, index) => [name, outputs[index]]));
   }
@@ -134,7 +134,7 @@ export class Model {
       this.#remember(key, { slots: kept, template });
       if (!template) return outputs;
       // Built again without the parameters, the graph is the one that later runs will find planned.
-      const rebuilt = template.build(given).map((node) => new Tensor(this.#engine, node));
+      const rebuilt = tensorsOf(this.#engine, template.build(given));
       for (const output of outputs) output.dispose();
       return rebuilt;
     } catch (error) {

@@ -79,6 +79,8 @@ export class Execution {
       node.record = this.decision;
       if (this.#isDirect) continue;
       const storage = this.#buffers[results[index].buffer] as Storage;
+      // Its device was lost meanwhile, and the graph is the only way left to the values.
+      if (storage.own === undefined && storage.residence?.copies.length === 0) continue;
       this.#engine.memory.watch(storage);
       node.resolve(storage);
     }
@@ -231,13 +233,22 @@ export class Execution {
     if (request.readsBack) {
       // The root is traced last, so it is the last result.
       const storage = this.#buffers[plan.results[plan.results.length - 1].buffer] as Storage;
-      const delivered = this.#engine.deliver(storage, request);
+      const delivered = this.#deliver(storage);
       return seats.length > 1 ? andThen(delivered, () => this.#finish()) : delivered;
     }
     return andThen(
       inSequence(plan.results.length, (index) => this.#honourPin(index)),
       () => this.#finish(),
     );
+  }
+
+  #deliver(storage: Storage): Awaitable<void> {
+    const { platform, fleet, memory } = this.#engine;
+    const request = this.#request;
+    if (storage.own !== undefined && storage.byteLength < TINY_BYTES) return request.copyFrom(storage.own, platform);
+    const target = request.openTarget(platform);
+    const onHost = fleet.seats.find((seat) => seat.space === memory.host && !request.excluded?.includes(seat));
+    return holding(memory, [storage], () => memory.read(storage, target, onHost?.device));
   }
 
   #honourPin(index: number): Awaitable<unknown> {

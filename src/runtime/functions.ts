@@ -106,8 +106,7 @@ export function tensorFunctions(engine: Engine): TensorFunctions {
       const request = new Request(nodesOf('plan', [tensors].flat()), true);
       if (strategy !== undefined) checkStrategy('plan', strategy);
       request.strategy = strategy;
-      if (everyDevice) await engine.openAll();
-      return explanationOf(engine, await engine.preview(request));
+      return explanationOf(engine, await engine.preview(request, everyDevice));
     },
   };
 }

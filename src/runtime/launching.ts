@@ -1,5 +1,5 @@
 /** Gets one step's inputs, packed forms, scratch and output onto its device, and launches it. */
-import { IndexError } from '../core/errors.ts';
+import { DeviceLostError, IndexError } from '../core/errors.ts';
 import type { HostBuffer } from '../core/host-buffer.ts';
 import { type Awaitable, andThen, attempt, ensuring, inSequence, paced } from '../core/pacing.ts';
 import { formatShape } from '../core/shape.ts';
@@ -8,7 +8,7 @@ import type { PlannedStep } from '../graph/plan.ts';
 import type { TakeStep } from '../graph/step.ts';
 import type { Form } from '../kernels/program.ts';
 import { type Memory, releasing, TINY_BYTES } from '../memory/memory.ts';
-import type { Block } from '../memory/space.ts';
+import type { Block, Space } from '../memory/space.ts';
 import type { Storage } from '../memory/storage.ts';
 import { transferMs } from '../tune/profile.ts';
 import type { Station } from '../tune/station.ts';
@@ -28,6 +28,11 @@ export function holding<T>(memory: Memory, storages: readonly Storage[], work: (
   return ensuring(work, () => {
     for (const residence of residences) residence.locks--;
   });
+}
+
+/** Another evaluation may have found the device lost, and its buffers are then forgotten. */
+function checkPresent({ id, isGone }: Space): void {
+  if (isGone) throw new DeviceLostError(`${id} was lost while it had work in hand`);
 }
 
 function withScratch(
@@ -61,11 +66,11 @@ function makeForm(
     if (storage.residence?.find(space, key)) return undefined;
     storage.residence?.makeRoomForForm(space, needed);
     return andThen(memory.allocate(space, bytes), (block) => {
-      const source = storage.bufferOn(space) as DeviceBuffer;
       const pack = (): Awaitable<void> =>
-        withScratch(memory, station, maker.scratch, (scratch) =>
-          device.launch(maker, [block.buffer, source, ...scratch], []),
-        );
+        withScratch(memory, station, maker.scratch, (scratch) => {
+          checkPresent(space);
+          return device.launch(maker, [block.buffer, storage.bufferOn(space) as DeviceBuffer, ...scratch], []);
+        });
       return andThen(attempt(pack, releasing(block)), () => memory.attach(storage, block, key));
     });
   });
@@ -94,6 +99,7 @@ export function launch(
   const { forms, scratch } = routine;
   const run = (target: DeviceBuffer): Awaitable<void> =>
     withScratch(memory, station, scratch, (spare) => {
+      checkPresent(space);
       const buffers = [target];
       for (const input of inputs) buffers.push(input.bufferOn(space) as DeviceBuffer);
       for (const { input, key } of forms)

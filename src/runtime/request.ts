@@ -24,6 +24,8 @@ export class Request implements Demand {
   failure: Error | undefined = undefined;
   /** It ran out of memory once, perhaps only because other evaluations held some, so it now waits to run alone. */
   needsRoom = false;
+  /** It has the devices to itself. */
+  isSolo = false;
   /** It computes a node that has grown too deep, and is itself what that node's `running` waits for. */
   isCheckpoint = false;
   /** Its steps have been started, as opposed to waiting for a device, a plan or a turn. */

@@ -8,9 +8,10 @@ import { layerNorm, type ReduceOptions, reduce, softmax, type VarianceOptions } 
 import { take, topK } from '../graph/build/selection.ts';
 import * as views from '../graph/build/views.ts';
 import * as windows from '../graph/build/windows.ts';
-import type { Node } from '../graph/node.ts';
+import { keepingAlive, type Node } from '../graph/node.ts';
 import type { ElementwiseOp } from '../ops/elementwise.ts';
 import type { TensorValues } from './arrays.ts';
+import type { Engine } from './engine.ts';
 import { Handle } from './handle.ts';
 import { indexNode } from './leaves.ts';
 import { checkDeviceName } from './options.ts';
@@ -270,8 +271,9 @@ export class Tensor<D extends DType = DType> extends Handle<D> {
 
   /** The best first. NaN counts as the largest value. */
   topK(k: number, { axis = -1, largest = true }: TopKOptions = {}): { values: Tensor<D>; indices: Tensor<'i32'> } {
-    const { values, indices } = topK(this.node('topK'), k, axis, largest);
-    return { values: this.#wrap(values), indices: this.#wrap(indices) };
+    const nodes = topK(this.node('topK'), k, axis, largest);
+    const [values, indices] = tensorsOf(this.engine, [nodes.values, nodes.indices]);
+    return { values: values as Tensor<D>, indices: indices as Tensor<'i32'> };
   }
 
   /** One size may be -1. */
@@ -347,4 +349,9 @@ export class Tensor<D extends DType = DType> extends Handle<D> {
   #binary<E extends DType>(op: ElementwiseOp, other: unknown): Tensor<E> {
     return this.#wrap(binary(op, this.node(op), this.#operand(op, other)));
   }
+}
+
+/** Wrapping a deep node computes it, which would free any of the others that it reads. */
+export function tensorsOf(engine: Engine, nodes: readonly Node[]): Tensor[] {
+  return keepingAlive(nodes, () => nodes.map((node) => new Tensor(engine, node))) as Tensor[];
 }

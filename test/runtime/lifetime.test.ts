@@ -1,4 +1,6 @@
-import { describe, expect, it } from 'vitest';
+import { describe, expect, it, vi } from 'vitest';
+import { nodePlatform } from '../../src/node-platform.ts';
+import { MAX_PENDING_DEPTH } from '../../src/runtime/engine.ts';
 import { start } from './harness.ts';
 
 const MIB = 2 ** 20;
@@ -32,6 +34,27 @@ describe('handles', () => {
     expect((await read).every((value) => value === 400)).toBe(true);
   });
 
+  it('plans a tensor that is disposed meanwhile', async () => {
+    const { tensor, plan } = start();
+    const x = tensor([1, 2]).neg();
+    const planned = plan(x);
+    x.dispose();
+    expect((await planned).steps).toMatchObject([{ ops: ['neg'] }]);
+  });
+
+  it('keeps both results of a topK that is deep enough to start computing by itself', async () => {
+    const { tensor } = start();
+    for (let round = 0; round < 3; round++) {
+      let x = tensor([1, 3, 2]);
+      for (let level = 0; level < MAX_PENDING_DEPTH - 1; level++) x = x.add(1);
+      // With the clock stopped, the work is all done before topK returns.
+      const clock = vi.spyOn(performance, 'now').mockReturnValue(0);
+      const { indices } = x.topK(2);
+      clock.mockRestore();
+      expect(await indices.toArray()).toEqual([1, 2]);
+    }
+  });
+
   it('frees at once what a scope does not return', async () => {
     const { scope, tensor, engine } = start();
     let inner;
@@ -51,6 +74,16 @@ describe('handles', () => {
     await runtime.close();
     expect(runtime.engine.fleet.seats).toEqual([]);
     expect(await x.max().item()).toBe(99_998);
+  });
+
+  it('takes options that change while the devices are opening', async () => {
+    const cpu = (options) => {
+      queueMicrotask(() => runtime.configure({ threads: 1 }));
+      return nodePlatform.backends.cpu(options);
+    };
+    const runtime = start({ threads: 2, devices: ['cpu'] }, { cpu });
+    await runtime.ones([2]).data();
+    expect(runtime.engine.fleet.seats[0].device.info.hardware.computeUnits).toBe(1);
   });
 
   it('refuses tensors of another runtime, and changes to a shape', () => {
