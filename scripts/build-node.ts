@@ -46,7 +46,7 @@ function startupInOneChunk({ inputs, outputs }: Metafile): Plugin {
   };
 }
 
-export async function buildForNode(common: BuildOptions): Promise<void> {
+export async function buildForNode(common: BuildOptions): Promise<Metafile> {
   const { dependencies, optionalDependencies, peerDependencies } = JSON.parse(readFileSync('package.json', 'utf8'));
   const packages = Object.keys({ ...dependencies, ...optionalDependencies, ...peerDependencies });
   const options = {
@@ -67,4 +67,5 @@ export async function buildForNode(common: BuildOptions): Promise<void> {
   } satisfies BuildOptions;
   const { metafile } = await build({ ...options, write: false, metafile: true });
   await build({ ...options, plugins: [requireBuiltins, startupInOneChunk(metafile)] });
+  return metafile;
 }
