@@ -7,7 +7,7 @@ import { type Candidate, candidateName } from '../kernels/program.ts';
 import type { Standings } from './knowledge.ts';
 import type { Observation, Prediction } from './model.ts';
 import { effortOf } from './profile.ts';
-import { Samples } from './samples.ts';
+import { quantile, Samples } from './samples.ts';
 import type { Station } from './station.ts';
 import { bucketOf, type Workload, workloadOf } from './workload.ts';
 
@@ -15,6 +15,7 @@ import { bucketOf, type Workload, workloadOf } from './workload.ts';
 const MS_PER_TIMING = 0.5;
 /** The first launches are all timed, because the very first is cold. */
 const FIRST_TIMINGS = 4;
+const TIMINGS_KEPT = 7;
 /** This many timings in a row, each off by a factor of two, are a change and not noise. */
 const SURPRISES_OF_DRIFT = 3;
 const LEAST_SURPRISE_MS = 0.05;
@@ -57,7 +58,7 @@ export class Binding {
   /** Absent when the device cannot run the step. */
   candidate: Candidate | undefined = undefined;
   routine: Routine | undefined = undefined;
-  readonly timings = new Samples(7);
+  readonly timings = new Samples(TIMINGS_KEPT);
   /** The present best guess at one launch. */
   expectedMs = 0;
   /** See `effortOf`. */
@@ -87,14 +88,18 @@ export class Binding {
     this.#usesWinners = usesWinners;
   }
 
+  /** The first few launches meet cold caches and sleeping threads, so while they count, a low quantile stands in. */
+  get typicalMs(): number | undefined {
+    return quantile(this.timings.values, this.#timed > TIMINGS_KEPT ? 0.5 : 0.25);
+  }
+
   /** Follows the bucket's winner, and brings the expected time up to date. */
   refresh(): void {
     const winner = this.#usesWinners ? this.standings.winner : undefined;
     if (winner !== this.#chosenFor) this.#choose(winner);
     if (this.candidate === undefined) return;
     const { knowledge, profile } = this.station;
-    this.expectedMs =
-      this.timings.median() ?? knowledge.model.predictMs(profile, this.job.workload, this.candidate.family);
+    this.expectedMs = this.typicalMs ?? knowledge.model.predictMs(profile, this.job.workload, this.candidate.family);
     if (this.#observation) this.#observation.ms = this.expectedMs;
     const [threads, cores] = [this.routine?.threads, this.station.device.info.hardware.computeUnits];
     this.effort = threads && cores ? threads / cores : effortOf(profile, this.job.workload, this.expectedMs);
@@ -189,9 +194,9 @@ export class Binding {
     const hasDrifted = this.#surprises >= SURPRISES_OF_DRIFT;
     this.timings.add(ms);
     if (hasDrifted) this.timings.keepLatest(SURPRISES_OF_DRIFT);
-    if (++this.#timed > FIRST_TIMINGS && !hasDrifted) return false;
+    if (++this.#timed > TIMINGS_KEPT && !hasDrifted) return false;
     this.#surprises = 0;
-    this.expectedMs = this.timings.median() ?? ms;
+    this.expectedMs = this.typicalMs ?? ms;
     this.#observation = {
       traits,
       family: this.candidate?.family ?? '',
@@ -202,7 +207,7 @@ export class Binding {
       ms: this.expectedMs,
     };
     model.observe(this.#observation);
-    if (this.#timed === FIRST_TIMINGS - 1 && this.#forecastMs)
+    if (this.#timed === FIRST_TIMINGS && this.#forecastMs)
       model.errors.unseen.add(Math.log(this.expectedMs / this.#forecastMs));
     return hasDrifted;
   }

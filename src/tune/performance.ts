@@ -28,12 +28,12 @@ export function performanceOf({
   station,
   standings,
   timings,
+  typicalMs: ms,
   expectedMs,
 }: Binding): StepPerformance | null {
   if (!candidate) return null;
   const { flops, bytes, dtype } = job.workload;
   const { profile } = station;
-  const ms = timings.median();
   const rate = (amount: number, unit: number): number | null => (ms === undefined ? null : (1000 * amount) / ms / unit);
   const share = (amount: number, peak: number): number | null =>
     profile.source === 'estimate' ? null : rate(amount, peak);
