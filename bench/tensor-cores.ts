@@ -1,5 +1,5 @@
 /**
- * Products on an NVIDIA card, beside PyTorch on the same data: `npx tsx bench/tensor-cores.ts [NAME_PATTERN]`.
+ * Products on an NVIDIA card, beside PyTorch on the same data: `npm run build && node bench/tensor-cores.ts [NAME_PATTERN]`.
  *
  * Both sides queue a burst of products and wait once. Ours get fresh operands each time, so splitting is included;
  * only a layer's weights come back. Tuning is off, so these are the default kernels and cuBLAS is never loaded.
@@ -10,7 +10,8 @@ import { mkdtempSync, rmSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import Table from 'cli-table3';
-import { createRuntime, type Tensor } from '../src/node.ts';
+import { createRuntime, type Tensor } from '../dist/node.js';
+import { median } from './figures.ts';
 
 interface Case {
   readonly name: string;
@@ -69,7 +70,7 @@ async function medianMs(round: () => Promise<number>): Promise<number> {
   for (let count = 0; count < COMPILING_ROUNDS; count++) await round();
   for (const end = performance.now() + WARM_MS; performance.now() < end; ) await round();
   while (times.length < ROUNDS) times.push(await round());
-  return times.sort((a, b) => a - b)[ROUNDS >> 1];
+  return median(times);
 }
 
 function timeOnCard(job: Case, operands: readonly Tensor[]): Promise<number> {

@@ -8,6 +8,7 @@
  */
 import { parseArgs } from 'node:util';
 import Table from 'cli-table3';
+import { geometricMean, median, noise, sizeOf } from './figures.ts';
 import { type Case, cases, type Side } from './webgpu/cases.ts';
 import { jaxJs, ridgepoint, runtime, tfjs } from './webgpu/libraries.ts';
 
@@ -20,12 +21,6 @@ const { values: options, positionals } = parseArgs({
   allowPositionals: true,
   options: { tune: { type: 'string', default: '3000' }, shrink: { type: 'string', default: '1' } },
 });
-
-function randomData(shape: number[]): Float32Array {
-  const values = new Float32Array(shape.reduce((a, b) => a * b));
-  for (let at = 0; at < values.length; at++) values[at] = Math.random() - 0.5;
-  return values;
-}
 
 async function resident(side: Side, inputs: unknown[]): Promise<number> {
   const start = performance.now();
@@ -62,13 +57,11 @@ function assertClose(label: string, actual: ArrayLike<number>, expected: ArrayLi
   if (!(error <= tolerance * largest)) throw new Error(`${label}: outputs differ by ${error / largest}`);
 }
 
-const median = (values: number[]) => values.toSorted((a, b) => a - b)[values.length >> 1];
-const geometricMean = (values: number[]) => values.reduce((a, b) => a * b, 1) ** (1 / values.length);
 const peers = [await tfjs(), await jaxJs()];
 
 /** Median milliseconds of Ridgepoint and then each peer, which always computes in f32. */
 async function measure(chosen: Case, dtype: 'f32' | 'f16', modes: (keyof typeof ROUNDS)[]): Promise<number[][]> {
-  const data = chosen.shapes.map(randomData);
+  const data = chosen.shapes.map((shape, seed) => noise(sizeOf(shape), seed));
   const sides: Side[] = [];
   for (const library of [ridgepoint(dtype), ...peers]) sides.push(await library(chosen, data));
   const inputs = sides.map((side) => side.upload());

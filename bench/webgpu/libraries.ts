@@ -1,6 +1,7 @@
 /** Each library's fastest way to run the cases. The peers get Dawn with the same flags as Ridgepoint does. */
-import { createRuntime } from 'ridgepoint';
+
 import { create, globals } from 'webgpu';
+import { createRuntime } from '../../dist/node.js';
 import { DAWN_FLAGS } from '../../src/devices/webgpu/child.ts';
 import type { Library } from './cases.ts';
 
