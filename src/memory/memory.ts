@@ -6,7 +6,7 @@ import { DataLostError, OutOfMemoryError } from '../core/errors.ts';
 import type { HostAllocator, HostBuffer } from '../core/host-buffer.ts';
 import { type Awaitable, andThen, attempt } from '../core/pacing.ts';
 import type { Device, DeviceBuffer } from '../devices/device.ts';
-import { collectGarbage } from './garbage.ts';
+import { collectGarbage, finalizer } from './garbage.ts';
 import { type Block, Space } from './space.ts';
 import { Residence, Storage } from './storage.ts';
 import { Traffic } from './traffic.ts';
@@ -25,7 +25,6 @@ export class Memory {
   readonly allocateHost: HostAllocator;
   readonly traffic = new Traffic();
   readonly #residences = new Set<Residence>();
-  readonly #finalizer = new FinalizationRegistry<Residence>((residence) => residence.free(true));
   /** The use of each device at which to look for garbage next. */
   readonly #watermarks = new WeakMap<Space, number>();
   readonly #lent = new WeakMap<HostBuffer, Block>();
@@ -67,13 +66,13 @@ export class Memory {
   watch(storage: Storage): void {
     if (storage.isWatched) return;
     storage.isWatched = true;
-    if (storage.residence) this.#finalizer.register(storage, storage.residence);
+    if (storage.residence) finalizer.register(storage, storage.residence);
   }
 
   residenceOf(storage: Storage): Residence {
     if (storage.residence === undefined) {
       storage.residence = new Residence(storage.byteLength, storage.own !== undefined, this.#residences);
-      if (storage.isWatched) this.#finalizer.register(storage, storage.residence);
+      if (storage.isWatched) finalizer.register(storage, storage.residence);
     }
     return storage.residence;
   }

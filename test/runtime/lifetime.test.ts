@@ -1,7 +1,9 @@
 import { describe, expect, it, vi } from 'vitest';
 import { nodePlatform } from '../../src/node-platform.ts';
+import { createRuntimeOn } from '../../src/runtime/api.ts';
 import { MAX_PENDING_DEPTH } from '../../src/runtime/engine.ts';
 import { start } from './harness.ts';
+import { collect } from './stress.ts';
 
 const MIB = 2 ** 20;
 const spaceOf = ({ engine }, id) => engine.fleet.find(id).space;
@@ -135,4 +137,16 @@ it('spills to the host when a device is full, and loses nothing', async () => {
   for (let value = 0; value < 6; value++) held.push(await runtime.full([MIB], value).ready());
   expect(await Promise.all(held.map((tensor) => tensor.max().item()))).toEqual([0, 1, 2, 3, 4, 5]);
   expect(spaceOf(runtime, 'wasm').peakBytes).toBeLessThanOrEqual(10 * MIB);
+});
+
+it("leaves the process's finalizers working when a runtime is dropped just after its tensors", async () => {
+  const held = [createRuntimeOn(nodePlatform)];
+  (() => void held[0].tensor(new Float32Array(MIB)))();
+  collect();
+  held.pop();
+  collect();
+  const finalize = vi.fn();
+  const registry = new FinalizationRegistry(finalize);
+  (() => registry.register({}, 0))();
+  await expect.poll(() => collect() ?? (registry && finalize.mock.calls.length), { timeout: 15_000 }).toBe(1);
 });
