@@ -6,22 +6,19 @@
  * A case is a network or a network and batch, such as resnet50 or encoder:32. Both sides keep their default options,
  * take turns, and have their outputs compared.
  */
-import { execFileSync, spawn } from 'node:child_process';
-import { once } from 'node:events';
+import { execFileSync } from 'node:child_process';
 import { mkdtemp, rm } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
-import { createInterface } from 'node:readline';
-import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 import { parseArgs } from 'node:util';
+import { geometricMean, median, rounded } from './figures.ts';
 import { NETWORKS } from './models/networks.ts';
 import type { Reply } from './models/peer.ts';
+import { startSide } from './sides.ts';
 
 const BATCHES = [1, 32];
 const TURNS = 3;
-/** Lets the threads of the side that just ran stop spinning. */
-const PAUSE_MS = 60;
 /** Of the largest output. Both sides round in f32, through dozens of layers. */
 const TOLERANCE = 1e-4;
 
@@ -30,29 +27,8 @@ const { values: options, positionals: chosen } = parseArgs({
   options: { gpu: { type: 'boolean' }, devices: { type: 'string' }, seconds: { type: 'string', default: '4' } },
 });
 
-function scriptPath(name: string): string {
-  return fileURLToPath(new URL(`models/${name}`, import.meta.url));
-}
-
-function startSide(command: string, script: string, args: string[]) {
-  const flags = command === process.execPath ? process.execArgv : [];
-  const child = spawn(command, [...flags, scriptPath(script), ...args], { stdio: ['pipe', 'pipe', 'inherit'] });
-  const exited = once(child, 'exit');
-  const lines = createInterface({ input: child.stdout })[Symbol.asyncIterator]();
-  return {
-    async runFor(durationMs: number): Promise<Reply> {
-      await sleep(PAUSE_MS);
-      child.stdin.write(`${durationMs}\n`);
-      const { value } = await lines.next();
-      if (value === undefined) throw new Error(`${script} ${args.join(' ')} stopped`);
-      return JSON.parse(value);
-    },
-    stop: () => Promise.all([child.stdin.end(), exited]),
-  };
-}
-
-function median(values: number[]): number {
-  return values.toSorted((a, b) => a - b)[values.length >> 1];
+function scriptOf(name: string): URL {
+  return new URL(`models/${name}`, import.meta.url);
 }
 
 function relativeError(actual: number[], expected: number[]): number {
@@ -63,19 +39,18 @@ function relativeError(actual: number[], expected: number[]): number {
 async function measure(folder: string, network: string, batch: number) {
   const args = [folder, network, String(batch)];
   const devices = options.devices ?? (options.gpu ? undefined : 'cpu');
+  const start = (script: string, ...all: string[]) => startSide<number, Reply>(scriptOf(script), all);
   const sides = [
-    startSide(process.execPath, 'peer.ts', ['ridgepoint', ...args, ...(devices ? [devices] : [])]),
-    options.gpu
-      ? startSide('python3', 'torch-peer.py', args)
-      : startSide(process.execPath, 'peer.ts', ['onnxruntime', ...args]),
+    start('peer.ts', 'ridgepoint', ...args, ...(devices ? [devices] : [])),
+    options.gpu ? start('torch-peer.py', ...args) : start('peer.ts', 'onnxruntime', ...args),
   ];
   // Each side spends half of its time warming up.
   const halfMs = (Number(options.seconds) * 1000) / 2;
   const replies: Reply[][] = [[], []];
   try {
-    for (const side of sides) for (let turn = 0; turn < TURNS; turn++) await side.runFor(halfMs / TURNS);
+    for (const side of sides) for (let turn = 0; turn < TURNS; turn++) await side.ask(halfMs / TURNS);
     for (let turn = 0; turn < TURNS; turn++) {
-      for (const [index, side] of sides.entries()) replies[index].push(await side.runFor(halfMs / TURNS));
+      for (const [index, side] of sides.entries()) replies[index].push(await side.ask(halfMs / TURNS));
     }
   } finally {
     await Promise.all(sides.map((side) => side.stop()));
@@ -107,16 +82,14 @@ try {
     // A child counts its parent's peak memory as its own, so this process must stay small.
     execFileSync(process.execPath, [
       ...process.execArgv,
-      scriptPath('write.ts'),
+      fileURLToPath(scriptOf('write.ts')),
       folder,
       network,
       ...(options.gpu ? batches.map(String) : []),
     ]);
     for (const batch of batches) {
       const row = Object.entries(await measure(folder, network, batch));
-      rows[`${network}:${batch}`] = Object.fromEntries(
-        row.map(([name, value]) => [name, Number(value.toPrecision(3))]),
-      );
+      rows[`${network}:${batch}`] = Object.fromEntries(row.map(([name, value]) => [name, rounded(value)]));
       console.error(`${network}:${batch}`, JSON.stringify(rows[`${network}:${batch}`]));
     }
   }
@@ -127,5 +100,5 @@ try {
 const speedups = Object.values(rows).map(({ speedup }) => speedup);
 if (speedups.length === 0) throw new Error(`no such case; the networks are ${Object.keys(NETWORKS).join(', ')}`);
 console.table(rows);
-const mean = speedups.reduce((product, speedup) => product * speedup) ** (1 / speedups.length);
+const mean = geometricMean(speedups);
 console.log(`${mean.toFixed(2)}× ${options.gpu ? 'eager PyTorch' : 'onnxruntime-node'} in geometric mean`);

@@ -4,7 +4,7 @@
  * Each line on stdin is a number of milliseconds to keep running for, and is answered with one line of JSON.
  */
 import { join } from 'node:path';
-import { createInterface } from 'node:readline';
+import { serve } from '../sides.ts';
 import { type Input, NETWORKS } from './networks.ts';
 
 /** Runs the model on inputs that are already loaded, and reads its output into an array. */
@@ -40,15 +40,14 @@ const run = await (side === 'ridgepoint'
   ? openRidgepoint(path, inputs, devices?.split(','))
   : openOnnxruntime(path, inputs));
 
-for await (const line of createInterface({ input: process.stdin })) {
+await serve(async (durationMs: number): Promise<Reply> => {
   const timesMs: number[] = [];
   let output: Float32Array;
-  const end = performance.now() + Number(line);
+  const end = performance.now() + durationMs;
   do {
     const start = performance.now();
     output = await run();
     timesMs.push(performance.now() - start);
   } while (performance.now() < end);
-  const reply: Reply = { timesMs, peakBytes: process.resourceUsage().maxRSS * 1024, output: [...output] };
-  console.log(JSON.stringify(reply));
-}
+  return { timesMs, peakBytes: process.resourceUsage().maxRSS * 1024, output: [...output] };
+});
