@@ -49,12 +49,13 @@ export interface Blocking {
 }
 
 /** Cycles per 32 bytes: to fetch from beyond the core's own caches, to copy, and to copy with a transposition. */
-const FETCH_CYCLES = 3;
+export const FETCH_CYCLES = 3;
 const COPY_CYCLES = 3;
 const TRANSPOSE_CYCLES = 6;
 /** Of starting a tile and storing its sums, per vector. */
 const TILE_CYCLES = 2.5;
 export const BLOCK_CYCLES = 300;
+const PARTIAL_STORE_CYCLES = 10;
 /** Of starting on a row of B, before the processor has seen which way it is being read. */
 const ROW_CYCLES = 16;
 /** The most sums in a block. More repay packing better, and make fewer tasks of a wave. */
@@ -89,18 +90,22 @@ export function blockCycles(
   const arithmetic = arithmeticOf(product.dtype, target);
   const perMultiply = multiplyCycles(arithmetic, target);
   const share = arithmetic.bytes / 32;
-  const perA = share * (FETCH_CYCLES + (blocking.stagesA ? TRANSPOSE_CYCLES : 0));
-  const packing = columnStride(b) === 1 ? COPY_CYCLES : TRANSPOSE_CYCLES;
+  const transposing = (TRANSPOSE_CYCLES * roundUp(k, tile.lanes)) / k;
+  const perA = share * (FETCH_CYCLES + (blocking.stagesA ? transposing : 0));
+  const packing = columnStride(b) === 1 ? COPY_CYCLES : transposing;
   const perB = share * (FETCH_CYCLES + (source === 'packed' ? packing : 0));
   const perRowOfB = source !== 'prepacked' && columnStride(b) === 1 ? ROW_CYCLES : 0;
   const perVector = TILE_CYCLES * ceilDivide(k, blocking.depth) + epilogueCost(product.output.epilogue) / 2;
-  const perSum = perVector / tile.lanes + (isTurned(product) ? share * TRANSPOSE_CYCLES : 0);
+  const perRow = product.n % tile.lanes === 0 ? 0 : PARTIAL_STORE_CYCLES;
+  const turning = (rows: number): number =>
+    isTurned(product) ? roundUp(rows, tile.lanes) * share * TRANSPOSE_CYCLES + ROW_CYCLES : 0;
   return (rows, columns, down = 1, across = 1) => {
     const perStep =
       stepCycles(tile, rows, columns, perMultiply) +
       across * rows * perA +
       down * (columns * perB + across * perRowOfB);
-    return k * perStep + rows * columns * perSum + down * across * BLOCK_CYCLES;
+    const writing = rows * ((columns * perVector) / tile.lanes + perRow) + columns * turning(rows);
+    return k * perStep + writing + down * across * BLOCK_CYCLES;
   };
 }
 
@@ -114,7 +119,8 @@ function coldParts(
   const { tile, source } = blocking;
   if (!blocking.prefetches || source === 'inPlace') return { rowsOfA: 0, linesOfB: 0, sums: false, output: false };
   const isLarge = (length: number): boolean => sizeOf(batch) * length * BYTES[dtype] > target.cacheBytes[1] / 2;
-  const readsB = isLarge(k * n) && m <= MAX_ROWS_FOR_COLD_B && (source === 'prepacked' || columnStride(b) === 1);
+  const readsB =
+    isLarge(k * n) && m <= MAX_ROWS_FOR_COLD_B && (source === 'prepacked' ? m > tile.rows : columnStride(b) === 1);
   const readsA = isLarge(m * k) && !blocking.stagesA && columnStride(a) === 1;
   return {
     rowsOfA: readsA ? rowsAheadFor(tile, Math.min(n, block.columns)) : 0,

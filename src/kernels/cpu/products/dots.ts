@@ -142,7 +142,11 @@ function dotProducts(builder: Builder, spec: Bound<DotsSpec>): void {
 
 /** Rows to read at once, the usual best first. */
 export function dotRows({ m, n }: Product, target: CpuTarget): number[] {
-  const most = Math.min(m, Math.floor((target.vectorRegisters - n - 2) / n));
+  // With several columns, half the registers go to the lines being multiplied.
+  const most = Math.min(
+    m,
+    n === 1 ? target.vectorRegisters - 3 : Math.max(2, Math.floor(target.vectorRegisters / 2 / n)),
+  );
   return [...new Set([8, 4, 12, 2].map((rows) => Math.min(rows, most)))];
 }
 

@@ -4,7 +4,15 @@ import { BYTES } from '../../../core/dtype.ts';
 import { ceilDivide, roundUp, sizeOf } from '../../../core/shape.ts';
 import type { Candidate, Launch } from '../../program.ts';
 import type { CpuTarget } from '../../target.ts';
-import { BLOCK_CYCLES, type Blocking, blockCycles, blockedLaunches, MAX_STREAMS, mustStageA } from './blocked.ts';
+import {
+  BLOCK_CYCLES,
+  type Blocking,
+  blockCycles,
+  blockedLaunches,
+  FETCH_CYCLES,
+  MAX_STREAMS,
+  mustStageA,
+} from './blocked.ts';
 import { dotCycles, dotRows, dotsLaunch, MAX_DOT_COLUMNS } from './dots.ts';
 import { epilogueCost, MAX_INLINE_COST } from './epilogue.ts';
 import { withFallback } from './guard.ts';
@@ -31,21 +39,28 @@ interface Way extends Candidate {
 
 /** A strip of A this long leaves most of the first-level cache to B. */
 const CHUNK_BYTES = 1536;
-const CACHE_SHARE = 0.4;
+/** Of the second-level cache, for a chunk of B. In a large one, narrower blocks make more tasks at little cost. */
+const CACHE_SHARE = { small: 0.4, large: 0.25 };
+const LARGE_CACHE_BYTES = 2 ** 20;
 const USUAL_BLOCK_ROWS = 512;
 const NARROW_COLUMNS = 24;
+/** A strip of a transposed A touches a cache line a column, and this many stay in cache wherever they fall. */
+const FEW_COLUMNS = 16;
 /** Rows of B that stream from memory side by side: as many as prefetchers follow. */
 const STREAMED_DEPTH = 8;
+/** Cycles to start a row of B, and to fetch 32 bytes of it. */
 const STREAMED_ROW_CYCLES = 8;
+const STREAMED_FETCH_CYCLES = 3.5;
 /** Tiles this shallow spend much of their time loading and storing sums. */
 const STREAMED_SLOWDOWN = 1.5;
 /** Up to this many rows, packing B would cost more than multiplying by it. */
 const MAX_STREAMED_ROWS = 8;
 /** A packed copy doubles the memory of a weight, so it has to save this share of the time: more if it is large. */
-const FORM_GAIN = { small: 0.04, large: 0.15 };
+const FORM_GAIN = { small: 0.04, large: 0.3 };
 const LARGE_FORM_BYTES = 2 ** 24;
 /** Keeps a task of dot products short, and their vectors in the second-level cache. */
 const MAX_DOT_DEPTH = 2 ** 16;
+const GATHER_CYCLES = 3;
 /** A split aims at this many tasks whatever the machine, so that the order of summation is the same on all. */
 const SPLIT_BREADTH = 32;
 const MIN_PART_CYCLES = 2e5;
@@ -56,15 +71,17 @@ function smallWays(product: Product, target: CpuTarget): Way[] {
   const [firstLevel, secondLevel] = target.cacheBytes;
   const bytes = k * n * BYTES[dtype];
   if (bytes > secondLevel / 2 || epilogueCost(product.output.epilogue) > MAX_INLINE_COST) return [];
-  const isAwkward = !isStoredAsSummed(dtype) || (columnStride(a) !== 1 && m * k * BYTES[dtype] > firstLevel);
+  const isAwkward =
+    !isStoredAsSummed(dtype) || (columnStride(a) !== 1 && k > FEW_COLUMNS && m * k * BYTES[dtype] > firstLevel);
   const slowdown = (isAwkward ? 2 : 1) * (bytes > firstLevel ? 1.5 : 1);
+  const fetching = ((m + n) * k * BYTES[dtype] * FETCH_CYCLES) / 32;
   // Only a long batch of tiny matrices gains enough to compile for by default.
   const specialises = sizeOf(batch) >= 1024 && m * n * k <= 512;
   return smallTiles(product, target).flatMap((tile, rank) =>
     [specialises, !specialises].map((specialised) => ({
       family: 'matmul.small',
       schedule: { tile: tileName(tile), specialised },
-      cycles: smallCycles(product, tile, target) * slowdown * (1 + rank * TILE_BIAS),
+      cycles: (smallCycles(product, tile, target) * slowdown + fetching) * (1 + rank * TILE_BIAS),
       breadth: ceilDivide(m, 4 * tile.rows),
       launches: (part) => [smallLaunch(part, tile, specialised, target)],
     })),
@@ -73,13 +90,13 @@ function smallWays(product: Product, target: CpuTarget): Way[] {
 
 function dotWays(product: Product, target: CpuTarget): Way[] {
   if (product.n > MAX_DOT_COLUMNS || columnStride(product.a) !== 1) return [];
-  // Dot products are bound by memory, as every other way would be too, so they are compared by their arithmetic.
   const { lanes } = arithmeticOf(product.dtype, target);
-  const cycles = product.m * product.n * (ceilDivide(product.k, lanes) + 4) + 100;
+  const cycles = product.m * (dotCycles(product) + (product.n * ceilDivide(product.k, lanes)) / 2) + BLOCK_CYCLES;
+  const gathering = rowStride(product.b) === 1 ? 0 : product.k * product.n * GATHER_CYCLES;
   return dotRows(product, target).map((rows) => ({
     family: 'matmul.dots',
     schedule: { rows },
-    cycles: Math.min(cycles, product.m * dotCycles(product) + 100),
+    cycles: cycles + gathering,
     breadth: ceilDivide(product.m, 16),
     mostDepth: MAX_DOT_DEPTH,
     launches: (part, workspace) => [dotsLaunch(part, rows, workspace, target)],
@@ -89,12 +106,9 @@ function dotWays(product: Product, target: CpuTarget): Way[] {
 /** Short tiles overlap each other and the wait for memory, so their shape hardly matters. */
 function streamedCycles({ dtype, m, n, k }: Product, target: CpuTarget): number {
   const arithmetic = arithmeticOf(dtype, target);
-  return (
-    BLOCK_CYCLES +
-    k *
-      (STREAMED_ROW_CYCLES +
-        ceilDivide(n, arithmetic.lanes) * (m * multiplyCycles(arithmetic, target) * STREAMED_SLOWDOWN + 2))
-  );
+  const perVector =
+    m * multiplyCycles(arithmetic, target) * STREAMED_SLOWDOWN + (STREAMED_FETCH_CYCLES * target.vectorBytes) / 32;
+  return BLOCK_CYCLES + k * (STREAMED_ROW_CYCLES + ceilDivide(n, arithmetic.lanes) * perVector);
 }
 
 function blockedWay(product: Product, blocking: Blocking, bias: number, target: CpuTarget): Way {
@@ -132,7 +146,7 @@ function usualBlocking(product: Product, tile: Tile, target: CpuTarget): Blockin
   return {
     tile,
     depth,
-    cacheShare: CACHE_SHARE,
+    cacheShare: target.cacheBytes[1] > LARGE_CACHE_BYTES ? CACHE_SHARE.large : CACHE_SHARE.small,
     source: 'packed',
     stagesA: mustStageA(product, tile),
     prefetches: canPrefetch(target),
@@ -140,9 +154,11 @@ function usualBlocking(product: Product, tile: Tile, target: CpuTarget): Blockin
 }
 
 /** A tile one cache line wide draws on all the streams evenly, which prefetching needs. */
-function streamedBlockings(usual: Blocking): Blocking[] {
-  const wide: Blocking = { ...usual, source: 'inPlace', depth: STREAMED_DEPTH };
-  return usual.prefetches ? [{ ...wide, tile: { ...usual.tile, vectors: 2 } }, wide] : [wide];
+function streamedBlockings(usual: Blocking, isCold: boolean): Blocking[] {
+  const wide: Blocking = { ...usual, source: 'inPlace', depth: STREAMED_DEPTH, prefetches: false };
+  if (!usual.prefetches) return [wide];
+  const narrow = { ...wide, tile: { ...usual.tile, vectors: Math.min(2, usual.tile.vectors) }, prefetches: true };
+  return isCold ? [narrow, wide] : [wide, narrow];
 }
 
 function blockedWays(product: Product, target: CpuTarget, varied: boolean): Way[] {
@@ -156,23 +172,25 @@ function blockedWays(product: Product, target: CpuTarget, varied: boolean): Way[
     const isShared = b.strides.slice(0, -2).every((stride) => stride === 0);
     if (b.reused && isShared && n >= widthOf(tile) / 2) bases.push([{ ...usual, source: 'prepacked' }, bias + gain]);
     if (columnStride(b) === 1) {
+      const isCold = sizeOf(product.batch) * k * n * BYTES[dtype] > target.cacheBytes[2] / 2;
       const isCached = k * Math.abs(rowStride(b)) * BYTES[dtype] <= target.cacheBytes[0];
       if (m <= MAX_STREAMED_ROWS && !isCached)
-        bases.push(...streamedBlockings(usual).map((blocking): [Blocking, number] => [blocking, bias]));
+        bases.push(...streamedBlockings(usual, isCold).map((blocking): [Blocking, number] => [blocking, bias]));
       else if (isCached || m <= 8 * tile.rows)
         bases.push([{ ...usual, source: 'inPlace' }, isCached ? bias : 2 * bias]);
     }
     const variations = (base: Blocking): Blocking[] => [
       ...(base.prefetches ? [{ ...base, prefetches: false }] : []),
       ...[2 / 3, 4 / 3, 2].map((scale) => ({ ...base, depth: roundUp(base.depth * scale, 4) })),
-      ...[0.2, 0.6].map((cacheShare) => ({ ...base, cacheShare })),
+      ...[0.15, 0.6].map((cacheShare) => ({ ...base, cacheShare })),
       ...(base.stagesA ? [] : [{ ...base, stagesA: true }]),
     ];
     return bases.flatMap(([base, factor]) =>
       (varied ? variations(base) : [base]).map((blocking) => blockedWay(product, blocking, factor, target)),
     );
   };
-  return tilesFor(m, arithmetic, target).flatMap(waysOf);
+  const narrowed = (tile: Tile): Tile => ({ ...tile, vectors: Math.min(tile.vectors, ceilDivide(n, tile.lanes)) });
+  return tilesFor(m, arithmetic, target).map(narrowed).flatMap(waysOf);
 }
 
 function sparseWays(product: Product, target: CpuTarget): Way[] {

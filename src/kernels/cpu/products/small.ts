@@ -28,6 +28,8 @@ import { evenPart, forEachItem, type Items, MAX_TASK_CYCLES, shareItems, threads
 import { MAX_STRIDED_ROWS, multiplyCycles, stepCycles, type Tiling, tilesFor, tilingOf, widthOf } from './tiles.ts';
 
 const TILE_CYCLES = 20;
+/** Fewer sums than this would mostly wait for their own additions. */
+const MIN_UNCHAINED_SUMS = 3;
 /** Shorter rows lie close enough for the processor to prefetch them by itself. */
 const MIN_PREFETCHED_DEPTH = 32;
 
@@ -65,6 +67,7 @@ function smallProduct(builder: Builder, spec: Bound<SmallSpec>): void {
       const sums = multiplyTile({ rows, vectors, lanes }, matrixFrom(a, row), matrixFrom(b, 0, column), k, {
         unroll,
         rowsAhead,
+        chains: rows * vectors < MIN_UNCHAINED_SUMS ? unroll : 1,
       });
       outlet.moved(rowAxis, row).moved(columnAxis, column).writeTile(rowAxis, sums);
     };

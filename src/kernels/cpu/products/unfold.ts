@@ -27,9 +27,10 @@ import type { Workspace } from './workspace.ts';
 
 /** Images are unfolded about this much at a time, so that the product finds them in the shared cache. */
 const WAVE_BYTES = 2 ** 23;
-/** Cycles to copy a vector, and to start a row. */
+/** Cycles to copy a vector, to start a row, and to start a tap. */
 const COPY_CYCLES = 4;
 const ROW_CYCLES = 4;
+const TAP_CYCLES = 50;
 
 interface UnfoldSpec {
   /** An item is one channel of one image. */
@@ -113,7 +114,7 @@ export function unfoldedProduct(step: ConvStep, target: CpuTarget): Product | un
 export function unfoldCycles(step: ConvStep, target: CpuTarget): number {
   const { lanes } = arithmeticOf(step.inputs[step.image].dtype, target);
   const [height, width] = step.outputShape.slice(2);
-  return sizeOf(step.window.size) * height * (ROW_CYCLES + ceilDivide(width, lanes) * COPY_CYCLES);
+  return sizeOf(step.window.size) * (TAP_CYCLES + height * (ROW_CYCLES + ceilDivide(width, lanes) * COPY_CYCLES));
 }
 
 function fromImage(output: Destination, image: number): Destination {

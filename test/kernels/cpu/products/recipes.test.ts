@@ -45,7 +45,7 @@ const CASES: [string, string, () => Case, object?][] = [
   [
     'several chunks of transposed operands',
     'matmul.packed',
-    () => matmulCase(53, 71, 401, { a: 'columns', b: 'columns' }),
+    () => matmulCase(50, 27, 401, { a: 'columns', b: 'columns' }),
   ],
   ['strided halves', 'matmul.packed', () => matmulCase(21, 37, 19, { dtype: 'bf16', a: 'strided', b: 'strided' })],
   [
@@ -57,7 +57,7 @@ const CASES: [string, string, () => Case, object?][] = [
   ['shared weights', 'matmul.prepacked', () => matmulCase(13, 70, 420, { batch: [2], b: 'shared', reused: true })],
   ['a vector times rows', 'matmul.streamed', () => matmulCase(1, 131, 45, { dtype: 'f64', biasAxis: 1 })],
   ['rows times a few columns', 'matmul.dots', () => matmulCase(37, 3, 131, { batch: [2], biasAxis: 1 })],
-  ['a dot product deep enough to split', 'matmul.dots', () => matmulCase(1, 1, 150_001, { biasAxis: 0 })],
+  ['a dot product deep enough to split', 'matmul.dots', () => matmulCase(1, 1, 70_001, { biasAxis: 0 })],
   [
     'a sparse matrix times a vector',
     'matmul.sparse',
@@ -140,9 +140,9 @@ describe('the default recipe', () => {
   };
 
   it.each([
-    ['a deep product', () => matmulCase(1, 2, 700_000)],
-    ['a blocked product', () => matmulCase(50, 70, 500)],
-    ['a convolution', () => convCase([1, 48, 14, 14], 24, [3, 3], { padding })],
+    ['a deep product', () => matmulCase(1, 2, 140_000)],
+    ['a blocked product', () => matmulCase(30, 50, 400)],
+    ['a convolution', () => convCase([1, 32, 12, 12], 24, [3, 3], { padding })],
   ])('gives the same bits for %s on any number of threads', (_, make) => {
     const subject = make();
     const [alone, shared] = [1, 16].map((threads) =>
