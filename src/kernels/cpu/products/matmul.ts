@@ -52,7 +52,7 @@ const STREAMED_DEPTH = 8;
 const STREAMED_ROW_CYCLES = 8;
 const STREAMED_FETCH_CYCLES = 3.5;
 /** Tiles this shallow spend much of their time loading and storing sums. */
-const STREAMED_SLOWDOWN = 1.5;
+const STREAMED_SLOWDOWN = 1.8;
 /** Up to this many rows, packing B would cost more than multiplying by it. */
 const MAX_STREAMED_ROWS = 8;
 /** A packed copy doubles the memory of a weight, so it has to save this share of the time: more if it is large. */
