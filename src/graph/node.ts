@@ -103,6 +103,16 @@ export class Node {
     releaseInputs(inputs);
   }
 
+  /** Gives a pending node another way to the same values. */
+  redefine(operation: Operation, input: Node): void {
+    const { inputs } = this;
+    input.consumers++;
+    this.operation = operation;
+    this.inputs = [input];
+    this.origin = this.label = undefined;
+    releaseInputs(inputs);
+  }
+
   releaseHandle(): void {
     this.handles--;
     releaseInputs(this.dieIfUnused());

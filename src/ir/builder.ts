@@ -15,6 +15,7 @@ export interface AccessOptions {
   readonly lanes?: number;
   readonly offset?: number;
   readonly count?: ValueLike;
+  readonly packed?: boolean;
   readonly splat?: boolean;
   readonly streaming?: boolean;
 }
@@ -171,7 +172,7 @@ export class Builder {
   #access(memory: Memory, index: ValueLike, lanes: number, options: AccessOptions): Access {
     const count = options.count === undefined ? undefined : this.index(options.count);
     const partial = count?.constant === lanes ? undefined : count;
-    return { memory, index: this.index(index), offset: options.offset ?? 0, count: partial };
+    return { memory, index: this.index(index), offset: options.offset ?? 0, count: partial, packed: options.packed };
   }
 
   #nested(generate: () => void): Instruction[] {

@@ -17,8 +17,7 @@ export function fromBfloat(bits: Value): Value {
 }
 
 export function toBfloat(value: Value): Value {
-  const word = value.bitcast();
-  return word.and(MAGNITUDE).gt(F32_INFINITY).select(0x7fc0, shiftRounding(word, 16));
+  return value.isNaN().select(0x7fc0, shiftRounding(value.bitcast(), 16));
 }
 
 export function fromHalf(bits: Value): Value {

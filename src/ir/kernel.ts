@@ -47,6 +47,8 @@ export interface Memory {
  *   `f64` whose low 32 bits are zero. `toHalf` rounds an `f32` to IEEE half bits in an `i32`; `fromHalf` undoes it.
  * - `splat` repeats a scalar, `pack` takes one scalar per lane, and `extract` takes lane `immediates[0]`.
  * - `shuffle(a, b)` takes lane `immediates[i]` of a and b laid end to end. `anyLane` is a scalar: is any lane true?
+ * - CPUs only, on vectors of `i32`: the `…Bytes` operations take each lane as four unsigned bytes. `zipParts(a, b)`
+ *   alternates parts of `immediates[0]` bytes (1 or 2) from half `immediates[1]` of each 16-byte block of a and b.
  * - `subgroupXor` gives the operand as held by the thread whose id differs by xor with `immediates[0]`.
  */
 export type Opcode =
@@ -55,7 +57,10 @@ export type Opcode =
   | ('and' | 'or' | 'xor' | 'shiftLeft' | 'shiftRight' | 'shiftRightUnsigned')
   | ('eq' | 'ne' | 'lt' | 'le' | 'gt' | 'ge')
   | ('convert' | 'bitcast' | 'highWord' | 'fromHighWord' | 'toHalf' | 'fromHalf')
-  | ('splat' | 'pack' | 'extract' | 'shuffle' | 'anyLane' | 'subgroupXor');
+  | ('splat' | 'pack' | 'extract' | 'shuffle' | 'anyLane' | 'subgroupXor')
+  | (ByteOpcode | 'zipParts');
+
+export type ByteOpcode = 'addBytes' | 'subBytes' | 'minBytes' | 'maxBytes';
 
 /**
  * On a GPU, `thread` is the position in a one-dimensional workgroup and `group*` the position in the grid.
@@ -74,6 +79,8 @@ export interface Access {
   readonly offset: number;
   /** CPUs only: touch just the first `count` lanes (an index from 0 to the lanes). The rest load as zero. */
   readonly count?: Operand;
+  /** CPUs only, for whole vectors of `u8` or `u16`: each lane is 32 bits of memory, and so holds several elements. */
+  readonly packed?: boolean;
 }
 
 export type Instruction =
@@ -121,6 +128,11 @@ export interface Kernel {
 }
 
 export const ELEMENT_BYTES: Readonly<Record<ElementType, number>> = { f32: 4, f64: 8, i32: 4, u16: 2, u8: 1 };
+
+/** The bytes of memory behind each lane. */
+export function bytesPerLane({ memory, packed }: Access): number {
+  return ELEMENT_BYTES[packed ? 'i32' : memory.element];
+}
 
 /** The operands that an instruction itself reads, leaving out its nested blocks. */
 export function operandsOf(instruction: Instruction): readonly Operand[] {

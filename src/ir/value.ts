@@ -1,5 +1,5 @@
 import type { Builder } from './builder.ts';
-import type { Opcode, Operand, ScalarType } from './kernel.ts';
+import type { ByteOpcode, Opcode, Operand, ScalarType } from './kernel.ts';
 
 /** A number stands for a constant of the other operand's type, and a scalar is repeated to the other's lanes. */
 export type ValueLike = Value | number;
@@ -101,6 +101,10 @@ export class Value implements Operand {
     return this.#apply('xor', this.type, other);
   }
 
+  bytewise(op: ByteOpcode, other: ValueLike): Value {
+    return this.#apply(op, this.type, other);
+  }
+
   shiftLeft(bits: number): Value {
     return this.#apply('shiftLeft', this.type, bits);
   }
@@ -181,6 +185,10 @@ export class Value implements Operand {
 
   shuffle(other: Value, positions: readonly number[]): Value {
     return this.builder.compute('shuffle', this.type, this.lanes, [this, other], positions);
+  }
+
+  zipParts(other: Value, partBytes: number, half: number): Value {
+    return this.builder.compute('zipParts', this.type, this.lanes, [this, other], [partBytes, half]);
   }
 
   anyLane(): Value {

@@ -14,13 +14,14 @@ export function evaluateTerm(
   root: number,
   leaf: (term: LeafTerm, position: number) => Value,
   known: Map<number, Value> = new Map(),
+  apply: typeof applyElementwise = applyElementwise,
 ): Value {
   let value = known.get(root);
   if (value) return value;
   const term = formula[root];
   if (term.kind === 'apply') {
-    const args = term.args.map((arg) => evaluateTerm(formula, arg, leaf, known));
-    value = applyElementwise(term.op, args, formula[term.args[term.args.length - 1]].dtype, term.dtype);
+    const args = term.args.map((arg) => evaluateTerm(formula, arg, leaf, known, apply));
+    value = apply(term.op, args, formula[term.args[term.args.length - 1]].dtype, term.dtype);
   } else {
     value = leaf(term, root);
   }

@@ -7,7 +7,7 @@ import { pow } from '../ir/maths/power.ts';
 import { normal, uniform } from '../ir/maths/random.ts';
 import { cos, sin } from '../ir/maths/trigonometry.ts';
 import type { Value } from '../ir/value.ts';
-import { narrow, REGISTER_TYPE } from './storage.ts';
+import { alreadyNarrow, narrow, REGISTER_TYPE } from './storage.ts';
 
 export interface Elementwise {
   /**
@@ -20,6 +20,8 @@ export interface Elementwise {
   readonly rule: 'same' | 'number' | 'float' | 'compare' | 'logic' | 'own';
   /** Roughly how many vector instructions it takes, for the cost model and for deciding what to recompute. */
   readonly cost: number;
+  /** Whether the dtype of its operands holds its result, so that there is nothing to round. */
+  readonly exact?: boolean;
   /** Takes one parameter per operand. It may return a mask, or a value wider than the result's dtype. */
   readonly formula: (...operands: Value[]) => Value;
 }
@@ -33,8 +35,8 @@ export const ELEMENTWISE = {
   sub: { rule: 'number', cost: 1, formula: (x, y) => x.sub(y) },
   mul: { rule: 'same', cost: 1, formula: (x, y) => x.mul(y) },
   div: { rule: 'float', cost: 4, formula: (x, y) => x.div(y) },
-  maximum: { rule: 'same', cost: 2, formula: maximum },
-  minimum: { rule: 'same', cost: 2, formula: minimum },
+  maximum: { rule: 'same', cost: 2, exact: true, formula: maximum },
+  minimum: { rule: 'same', cost: 2, exact: true, formula: minimum },
   eq: { rule: 'compare', cost: 1, formula: (x, y) => x.eq(y) },
   ne: { rule: 'compare', cost: 1, formula: (x, y) => x.ne(y) },
   lt: { rule: 'compare', cost: 1, formula: (x, y) => x.lt(y) },
@@ -44,15 +46,15 @@ export const ELEMENTWISE = {
   and: { rule: 'logic', cost: 1, formula: (x, y) => x.and(y) },
   or: { rule: 'logic', cost: 1, formula: (x, y) => x.or(y) },
   not: { rule: 'logic', cost: 1, formula: (x) => x.xor(1) },
-  where: { rule: 'own', cost: 2, formula: (mask, x, y) => mask.ne(0).select(x, y) },
+  where: { rule: 'own', cost: 2, exact: true, formula: (mask, x, y) => mask.ne(0).select(x, y) },
   cast: { rule: 'own', cost: 2, formula: (x) => x },
   neg: { rule: 'number', cost: 1, formula: (x) => x.neg() },
-  abs: { rule: 'same', cost: 1, formula: (x) => x.abs() },
-  floor: { rule: 'same', cost: 1, formula: (x) => (isInteger(x) ? x : x.floor()) },
-  round: { rule: 'same', cost: 1, formula: (x) => (isInteger(x) ? x : x.round()) },
+  abs: { rule: 'same', cost: 1, exact: true, formula: (x) => x.abs() },
+  floor: { rule: 'same', cost: 1, exact: true, formula: (x) => (isInteger(x) ? x : x.floor()) },
+  round: { rule: 'same', cost: 1, exact: true, formula: (x) => (isInteger(x) ? x : x.round()) },
   reciprocal: { rule: 'float', cost: 4, formula: (x) => x.like(1).div(x) },
   sqrt: { rule: 'float', cost: 4, formula: (x) => x.sqrt() },
-  relu: { rule: 'same', cost: 2, formula: (x) => maximum(x, x.like(0)) },
+  relu: { rule: 'same', cost: 2, exact: true, formula: (x) => maximum(x, x.like(0)) },
   exp: { rule: 'float', cost: 14, formula: exp },
   log: { rule: 'float', cost: 20, formula: log },
   sin: { rule: 'float', cost: 26, formula: sin },
@@ -66,7 +68,7 @@ export const ELEMENTWISE = {
   geluTanh: { rule: 'float', cost: 22, formula: geluTanh },
   elu: { rule: 'float', cost: 18, formula: elu },
   leakyRelu: { rule: 'float', cost: 3, formula: leakyRelu },
-  pow: { rule: 'number', cost: 100, formula: pow },
+  pow: { rule: 'number', cost: 64, formula: pow },
   uniform: { rule: 'own', cost: 110, formula: uniform },
   normal: { rule: 'own', cost: 150, formula: normal },
 } as const satisfies Record<string, Elementwise>;
@@ -89,8 +91,9 @@ function cast(x: Value, from: DType, to: DType): Value {
 
 /** Generates `op`. `from` is the dtype of its last operand and `to` that of its result. */
 export function applyElementwise(op: ElementwiseOp, operands: readonly Value[], from: DType, to: DType): Value {
-  const { formula }: Elementwise = ELEMENTWISE[op];
+  const { formula, exact }: Elementwise = ELEMENTWISE[op];
   const result = op === 'cast' ? cast(operands[0], from, to) : formula(...operands);
   if (result.type === 'bool') return result.select(result.builder.constant('i32', 1), 0);
+  if (exact) return alreadyNarrow(result, to);
   return op === 'add' && to === 'bool' ? result.min(1) : narrow(result, to);
 }

@@ -44,6 +44,12 @@ export function encode(value: Value, dtype: DType): Value {
   return dtype === 'bf16' ? toBfloat(value) : value;
 }
 
+/** As `narrow`, for a new value that `dtype` is known to hold. */
+export function alreadyNarrow(value: Value, dtype: DType): Value {
+  if (dtype === 'bf16') decoded.set(value, { bits: value.bitcast().shiftRightUnsigned(16), dtype });
+  return value;
+}
+
 /** Rounds or wraps a wider result, such as an f32 accumulator, to `dtype`, so that fusing never changes an answer. */
 export function narrow(value: Value, dtype: DType): Value {
   return dtype === 'u8' ? value.and(0xff) : decode(encode(value, dtype), dtype);

@@ -10,7 +10,7 @@ import { concat, stack } from '../graph/build/joining.ts';
 import type { Node } from '../graph/node.ts';
 import type { Nested, TensorValues, TypedArray } from './arrays.ts';
 import type { Engine } from './engine.ts';
-import { explanationOf, Handle, type WaitOptions } from './handle.ts';
+import { explanationOf, Handle, makeReady, type WaitOptions } from './handle.ts';
 import { valuesNode } from './leaves.ts';
 import { Request } from './request.ts';
 import { Tensor } from './tensor.ts';
@@ -100,8 +100,7 @@ export function tensorFunctions(engine: Engine): TensorFunctions {
       wrap<never>(where(Handle.nodeOf('where', mask, engine), operand('where', ifTrue), operand('where', ifFalse))),
     concat: (tensors, axis = 0) => wrap(concat(nodesOf('concat', tensors), axis)),
     stack: (tensors, axis = 0) => wrap(stack(nodesOf('stack', tensors), axis)),
-    ready: async (...tensors) =>
-      tensors.length > 0 ? engine.evaluate(new Request(nodesOf('ready', tensors), false)) : undefined,
+    ready: async (...tensors) => (tensors.length > 0 ? makeReady(engine, nodesOf('ready', tensors)) : undefined),
     async plan(tensors, { strategy, everyDevice } = {}) {
       const request = new Request(nodesOf('plan', [tensors].flat()), true);
       if (strategy !== undefined) checkStrategy('plan', strategy);

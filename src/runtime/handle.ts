@@ -2,12 +2,13 @@
 import { type ArrayOf, type DType, isHalf } from '../core/dtype.ts';
 import { AbortError, ArgumentError, DisposedError, ShapeError } from '../core/errors.ts';
 import type { HostBuffer } from '../core/host-buffer.ts';
-import type { Awaitable } from '../core/pacing.ts';
+import { type Awaitable, andThen } from '../core/pacing.ts';
 import { formatShape, type Shape, sizeOf } from '../core/shape.ts';
 import type { Decision } from '../dispatch/decision.ts';
 import type { Explanation } from '../dispatch/explanation.ts';
 import { checkStrategy, type Strategy } from '../dispatch/strategy.ts';
 import { cast } from '../graph/build/elementwise.ts';
+import { inStoredOrder } from '../graph/build/stored-order.ts';
 import type { Node } from '../graph/node.ts';
 import type { Storage } from '../memory/storage.ts';
 import { arrayOver, checkInto, copyOut, type Nested, nest } from './arrays.ts';
@@ -53,6 +54,14 @@ export function submit(
     };
     signal.addEventListener('abort', abort, { once: true });
     (done as Promise<void>).then(resolve, reject).finally(() => signal.removeEventListener('abort', abort));
+  });
+}
+
+/** @internal */
+export function makeReady(engine: Engine, nodes: readonly Node[], options?: WaitOptions): Awaitable<void> {
+  const roots = nodes.map(inStoredOrder);
+  return andThen(submit(engine, 'ready', new Request(roots, false), options), () => {
+    for (let index = 0; index < nodes.length; index++) nodes[index].record = roots[index].record;
   });
 }
 
@@ -150,7 +159,7 @@ export class Handle<D extends DType> {
 
   /** Computes the tensor, and leaves it on its device. */
   async ready(options?: WaitOptions): Promise<this> {
-    await submit(this.#engine, 'ready', new Request([this.node('ready')], false), options);
+    await makeReady(this.#engine, [this.node('ready')], options);
     return this;
   }
 

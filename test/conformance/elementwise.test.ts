@@ -55,7 +55,15 @@ await onEveryDevice((device) => {
   });
 
   it.each(DTYPES.slice(1))('gives a number the dtype %s, where that can hold it', (dtype) =>
-    device.check([sample([67], dtype)], (x) => [x.add(3), x.mul(1 / 255), x.div(2), x.pow(2), x.gt(0.5), x.clip(1, 2)]),
+    device.check([sample([67], dtype)], (x) => [
+      x.add(3),
+      x.mul(1 / 255),
+      x.div(2),
+      x.pow(2),
+      x.pow(7),
+      x.gt(0.5),
+      x.clip(1, 2),
+    ]),
   );
 
   it('broadcasts views of any shape and dtype', () =>
@@ -78,12 +86,23 @@ await onEveryDevice((device) => {
       },
     ));
 
+  it.each(['u8', 'bool', 'f16'])('turns narrow elements of %s, in squares and in tiles', async (dtype) => {
+    for (const shape of [
+      [37, 19],
+      [523, 271],
+    ]) {
+      const inputs = [viewed('swapped', shape, dtype, 'edges'), sample([shape[0], 1], dtype, 'edges', 1)];
+      await device.check(inputs, (x, y) => [x, x.maximum(y), x.le(y).or(x), x.max(0), x.min(1)]);
+    }
+  });
+
   it.each([
     ['contiguous', [300_007], 'f32'],
     ['swapped', [515, 389], 'f32'],
     ['transposed', [5, 131, 259], 'f16'],
     ['inset', [40_009, 3], 'u8'],
     ['swapped', [259, 263], 'f64'],
+    ['swapped', [515, 261], 'bf16'],
   ])('runs a large %s %j of %s under each candidate', (layout, shape, dtype) =>
     device.checkCandidates([viewed(layout, shape, dtype), sample(shape.slice(-1), dtype)], (x, y) =>
       isFloat(dtype) ? x.mul(y).add(1).relu() : x.mul(y).add(1),

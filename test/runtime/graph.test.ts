@@ -122,3 +122,33 @@ describe('reads', () => {
     expect(await tensor(1).add(1).item()).toBe(2);
   });
 });
+
+describe('work on a transposed view that is made ready', () => {
+  const [rows, columns] = [150, 130];
+  const CASES = {
+    elementwise: (x, { arange }) => x.mul(2).add(arange(rows).cast('f32')).relu(),
+    concat: (x, { concat }) => concat([x, x.neg()], 1),
+    pad: (x) =>
+      x.cast('f16').pad(
+        [
+          [1, 200],
+          [3, 4],
+        ],
+        { value: 5 },
+      ),
+  };
+  it.each(Object.entries(CASES))('turns nothing for %s, and reads back the same', async (_, build) => {
+    const api = start();
+    const x = api.tensor(
+      Float32Array.from({ length: rows * columns }, (_, at) => at % 1009),
+      [rows, columns],
+    );
+    const expected = await build(x.T, api).data();
+    const result = await api.scope(() => build(x.T, api)).ready();
+    x.dispose();
+    const { steps } = await (await result.ready()).explain();
+    expect(steps.map(({ kernel }) => kernel.split(' ')[0])).toEqual(['map']);
+    expect(await result.data()).toEqual(expected);
+    expect(await result.max().item()).toBe(expected.reduce((a, b) => Math.max(a, b)));
+  });
+});

@@ -1,5 +1,12 @@
 /** Loads and stores. Addresses are unsigned and wrap at 32 bits, so the whole 4 GiB is reachable. */
-import { type Access, ELEMENT_BYTES, type ElementType, type Instruction, type Operand } from '../../ir/kernel.ts';
+import {
+  type Access,
+  bytesPerLane,
+  ELEMENT_BYTES,
+  type ElementType,
+  type Instruction,
+  type Operand,
+} from '../../ir/kernel.ts';
 import { type Assembler, VECTOR_BYTES } from './assembler.ts';
 
 /**
@@ -84,7 +91,7 @@ function loadSplat(code: Assembler, access: Access): void {
 
 export function emitLoad(code: Assembler, load: Extract<Instruction, { kind: 'load' }>): void {
   const { result, memory, count } = load;
-  const elementBytes = ELEMENT_BYTES[memory.element];
+  const elementBytes = bytesPerLane(load);
   if (load.splat && !count) {
     loadSplat(code, load);
     code.set(result);
@@ -113,7 +120,7 @@ export function emitLoad(code: Assembler, load: Extract<Instruction, { kind: 'lo
 
 export function emitStore(code: Assembler, store: Extract<Instruction, { kind: 'store' }>): void {
   const { value, memory, count } = store;
-  const elementBytes = ELEMENT_BYTES[memory.element];
+  const elementBytes = bytesPerLane(store);
   // A narrow element is the low end of its 32-bit lane.
   const laneStride = Math.max(1, 4 / elementBytes);
   const single = (lane: number): void => {

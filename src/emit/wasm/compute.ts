@@ -130,6 +130,16 @@ function shuffle({ code, vector, result, operands, immediates }: Site): Assemble
   return code.get(...operands).shuffle(laneBytes, positions);
 }
 
+function bytewise(name: string): Rule {
+  return ({ code, operands }) => code.get(...operands).op(`i8x16.${name}`);
+}
+
+function zipParts({ code, operands, immediates: [partBytes, half] }: Site): Assembler {
+  const parts = VECTOR_BYTES / partBytes;
+  const positions = Array.from({ length: parts }, (_, at) => (at % 2) * parts + (half * parts) / 2 + (at >> 1));
+  return code.get(...operands).shuffle(partBytes, positions);
+}
+
 const RULES: Readonly<Partial<Record<Opcode, Rule>>> = {
   neg: (site) =>
     site.vector || site.float ? direct('neg')(site) : site.code.integer(0).get(site.operands[0]).op('i32.sub'),
@@ -184,6 +194,11 @@ const RULES: Readonly<Partial<Record<Opcode, Rule>>> = {
   pack,
   extract,
   shuffle,
+  addBytes: bytewise('add'),
+  subBytes: bytewise('sub'),
+  minBytes: bytewise('min_u'),
+  maxBytes: bytewise('max_u'),
+  zipParts,
   anyLane: ({ code, operands }) => code.get(...operands).op('v128.any_true'),
 };
 

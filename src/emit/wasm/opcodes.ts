@@ -44,6 +44,7 @@ const SIMD: Runs = [
   [0x54, 'v128.', 'load8_lane load16_lane load32_lane load64_lane store8_lane store16_lane store32_lane store64_lane'],
   [0x5c, '', 'v128.load32_zero v128.load64_zero f32x4.demote_f64x2_zero f64x2.promote_low_f32x4'],
   [0x68, 'f32x4.', 'floor _ nearest'],
+  [0x6e, 'i8x16.', 'add _ _ sub _ _ _ _ _ min_u _ max_u'],
   [0x75, 'f64x2.', 'floor'],
   [0x89, 'i16x8.', 'extend_low_i8x16_u'],
   [0x94, 'f64x2.', 'nearest'],

@@ -2,6 +2,7 @@
 import { DTYPES, type DType, isFloat, isHalf, promote } from '../../core/dtype.ts';
 import { ArgumentError, DTypeError, ShapeError } from '../../core/errors.ts';
 import { broadcastShapes, checkShape, formatShape, type Shape } from '../../core/shape.ts';
+import { MOST_MULTIPLIED } from '../../ir/maths/power.ts';
 import { ELEMENTWISE, type ElementwiseOp } from '../../ops/elementwise.ts';
 import { labelled, Node } from '../node.ts';
 import { ELEMENTWISE_OPERATIONS, SCALAR } from '../operation.ts';
@@ -100,9 +101,18 @@ export function binary(op: ElementwiseOp, x: Node, y: Operand): Node {
   return apply(op, [cast(x, dtype), toNode(y, dtype)], dtype);
 }
 
+function multipliedOut(x: Node, exponent: number): Node {
+  if (exponent === 1) return x;
+  const squared = multipliedOut(binary('mul', x, x), exponent >> 1);
+  return exponent % 2 === 1 ? binary('mul', x, squared) : squared;
+}
+
 export function pow(x: Node, exponent: Operand): Node {
-  if (exponent === 2 && x.dtype !== 'bool') return labelled('pow', binary('mul', x, x), x);
-  return binary('pow', x, exponent);
+  const isSmall = typeof exponent === 'number' && exponent >= 1 && exponent <= MOST_MULTIPLIED && exponent % 1 === 0;
+  if (!isSmall || x.dtype === 'bool') return binary('pow', x, exponent);
+  // A square is rounded once as it is.
+  const base = isHalf(x.dtype) && exponent > 2 ? cast(x, 'f32') : x;
+  return labelled('pow', cast(multipliedOut(base, exponent), x.dtype), x);
 }
 
 export function where(mask: Node, x: Operand, y: Operand): Node {

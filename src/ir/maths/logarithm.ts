@@ -2,12 +2,13 @@
 import type { Value } from '../value.ts';
 import { ATANH, ATANH_TAIL } from './coefficients.ts';
 import { LN2 } from './exponential.ts';
-import { EXPONENT_BIAS, forType, patched, polynomial, upperPart, WORD_FRACTION_BITS } from './float.ts';
+import { EXPONENT_BIAS, forType, leadingWord, patched, polynomial, upperPart, WORD_FRACTION_BITS } from './float.ts';
 
 /** The leading words of √½. */
 const SQRT_HALF = { f32: 0x3f3504f3, f64: 0x3fe6a09e };
 const F32_SMALLEST_NORMAL = 0x00800000;
-const F32_INFINITY = 0x7f800000;
+/** The leading words from the smallest normal up to infinity or, for f64, up to where 2⁻ᵉ stops being normal. */
+const USUAL_WORDS = { f32: [F32_SMALLEST_NORMAL, 0x7f800000], f64: [0x00100000, 0x7fd00000] };
 /** An f32 subnormal is its bits, read as an integer, times two to this power. */
 const F32_SUBNORMAL_EXPONENT = -149;
 /** An f64 is first moved this many octaves towards 1, which leaves both it and 2⁻ᵉ normal. */
@@ -53,7 +54,7 @@ function logOf({ exponent, mantissa }: Decomposed): Value {
   return exponent.fma(Math.LN2, log1p(mantissa.sub(1)));
 }
 
-/** For positive normal f32 numbers only. */
+/** Only for numbers that are not `isUnusual`. */
 export function logOfNormal(x: Value): Value {
   return logOf(decomposeNormal(x));
 }
@@ -72,12 +73,17 @@ function logOfAny(x: Value): Value {
   return isZero(x).select(-Infinity, negative.select(Number.NaN, positive));
 }
 
+/** Whether `x` is anything but a positive normal number that `decomposeNormal` takes. */
+export function isUnusual(x: Value): Value {
+  const [least, limit] = forType(x, USUAL_WORDS);
+  // Moving the usual numbers to the bottom of the signed range lets one comparison find everything else.
+  return leadingWord(x)
+    .add(2 ** 31 - least)
+    .gt(limit - least - 1 - 2 ** 31);
+}
+
 export function log(x: Value): Value {
-  if (x.type === 'f64') return logOfAny(x);
-  // Moving the positive normals to the bottom of the signed range lets one comparison find everything else.
-  const wrapped = x.bitcast().add(2 ** 31 - F32_SMALLEST_NORMAL);
-  const unusual = wrapped.ge(F32_INFINITY - F32_SMALLEST_NORMAL - 2 ** 31);
-  return patched(logOfNormal(x), unusual, () => logOfAny(x));
+  return patched(logOfNormal(x), isUnusual(x), () => logOfAny(x));
 }
 
 /**

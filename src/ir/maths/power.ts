@@ -2,10 +2,10 @@
 import type { Value } from '../value.ts';
 import { expOfSum } from './exponential.ts';
 import { flipSign, leadingWord, patched, upperPart } from './float.ts';
-import { extendedLog, isZero } from './logarithm.ts';
+import { extendedLog, isUnusual, isZero } from './logarithm.ts';
 
 /** Whole exponents up to this are multiplied out: faster, and exact where it can be, but each step adds a rounding. */
-const MOST_MULTIPLIED = 10;
+export const MOST_MULTIPLIED = 10;
 /** An even number so large that any base but ±1 overflows or vanishes. It stands in for all larger exponents. */
 const SATURATING_EXPONENT = 2 ** 64;
 /** Beyond this, eˣ overflows in either type. */
@@ -41,30 +41,32 @@ function positivePower(x: Value, y: Value): Value {
   return high.gt(OVERFLOWING_LOG).select(Infinity, expOfSum(high, low));
 }
 
-/** For y ≠ 0. */
-function generalPower(x: Value, exponent: Value): Value {
-  const y = exponent.max(-SATURATING_EXPONENT).min(SATURATING_EXPONENT);
-  const base = x.abs();
-  const infinite = base.eq(Infinity);
+/** For y ≠ 0. `magnitude` is |x|ʸ, wherever x is finite and not zero. */
+function specialPower(x: Value, y: Value, magnitude: Value): Value {
+  const infinite = x.abs().eq(Infinity);
   const extreme = infinite.or(isZero(x));
   const limit = infinite.xor(leadingWord(y).lt(0)).select(x.like(Infinity), 0);
-  const magnitude = extreme.select(limit, positivePower(base, y));
+  const unsigned = extreme.select(limit, magnitude);
 
   const whole = y.floor().eq(y);
   const half = y.mul(0.5);
   const odd = whole.and(half.floor().ne(half));
-  const signed = odd.select(flipSign(magnitude, leadingWord(x)), magnitude);
+  const signed = odd.select(flipSign(unsigned, leadingWord(x)), unsigned);
   const complex = leadingWord(x).lt(0).and(whole.or(extreme).not());
-  const unknown = x.isNaN().or(exponent.isNaN());
+  const unknown = x.isNaN().or(y.isNaN());
   const one = x.eq(1).and(x.isNaN().not());
   return one.select(1, complex.or(unknown).select(Number.NaN, signed));
 }
 
+/** Positive bases take no branch, so that the long chains of several vectors overlap. */
 export function pow(base: Value, exponent: Value): Value {
   const lanes = Math.max(base.lanes, exponent.lanes);
   const [x, y] = [base.splat(lanes), exponent.splat(lanes)];
   if (x.type === 'i32') return integerPower(x, y);
+  const magnitude = positivePower(x.abs(), y.max(-SATURATING_EXPONENT).min(SATURATING_EXPONENT));
+  const special = isUnusual(x).or(y.isNaN());
+  const general = patched(magnitude, special, () => specialPower(x, y, magnitude));
   const count = y.max(0).min(MOST_MULTIPLIED).floor();
-  const general = count.ne(y).or(y.isNaN());
-  return patched(bySquaring(x, general.select(0, count).convert('i32')), general, () => generalPower(x, y));
+  const multiplied = count.eq(y).and(y.isNaN().not());
+  return patched(general, multiplied, () => bySquaring(x, multiplied.select(count, 0).convert('i32')));
 }

@@ -1,7 +1,8 @@
 /** Vector loads and stores along an axis of any stride, which never touch an element outside the lanes asked for. */
 import type { Builder } from '../../ir/builder.ts';
-import type { Memory } from '../../ir/kernel.ts';
+import { ELEMENT_BYTES, type Memory } from '../../ir/kernel.ts';
 import type { Value, ValueLike } from '../../ir/value.ts';
+import { repeatByte } from '../../ops/bytes.ts';
 import { fixed, size, type ValueSlot } from '../launch.ts';
 import { permute, range } from './shuffles.ts';
 
@@ -17,6 +18,26 @@ export interface Address {
 export interface Span {
   readonly lanes: number;
   readonly count?: Value;
+  /**
+   * How many narrow elements stay side by side in each 32-bit lane, as they lie in memory; `lanes` then counts elements.
+   * Such a vector is whole, and its stride is 1 or, for bytes, 0.
+   */
+  readonly packing?: number;
+}
+
+export function registerLanes({ lanes, packing = 1 }: Span): number {
+  return lanes / packing;
+}
+
+/** The vector that holds this many bytes of `memory` as they lie there. */
+export function spanOfBytes({ element }: Pick<Memory, 'element'>, bytes: number): Span {
+  const packing = ELEMENT_BYTES.i32 / ELEMENT_BYTES[element];
+  return { lanes: bytes / ELEMENT_BYTES[element], packing: packing > 1 ? packing : undefined };
+}
+
+/** A scalar in every element of a vector. */
+export function spread(scalar: Value, span: Span): Value {
+  return (span.packing ? repeatByte(scalar) : scalar).splat(registerLanes(span));
 }
 
 /** Larger constants could overflow a 32-bit displacement in bytes. */
@@ -56,6 +77,10 @@ export function loadAlong(memory: Memory, start: Address, stride: Value, span: S
   const { index, offset } = start;
   const { builder } = index;
   const { lanes } = span;
+  if (span.packing) {
+    if (stride.constant === 0) return spread(builder.load(memory, index, { offset }), span);
+    return builder.load(memory, index, { lanes: registerLanes(span), offset, packed: true });
+  }
   const count = span.count?.constant === lanes ? undefined : span.count;
   if (lanes === 1 || stride.constant === 0) return builder.load(memory, index, { lanes, offset, splat: true });
   if (stride.constant === 1) return builder.load(memory, index, { lanes, offset, count });
@@ -81,10 +106,14 @@ export function storeAlong(
   start: Address,
   stride: Value,
   value: Value,
-  { lanes, count }: Span,
+  { lanes, count, packing }: Span,
   streaming = false,
 ): void {
   const { builder } = value;
+  if (packing) {
+    builder.store(memory, start.index, value, { offset: start.offset, packed: true, streaming });
+    return;
+  }
   if (lanes === 1 || stride.constant === 1) {
     const partial = lanes === 1 ? undefined : count;
     builder.store(memory, start.index, value, { lanes, offset: start.offset, count: partial, streaming });

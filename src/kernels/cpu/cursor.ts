@@ -1,13 +1,24 @@
 /** Evaluates a formula, a vector at a time, at points of its domain. */
-import type { Formula } from '../../graph/step.ts';
+import { BYTES } from '../../core/dtype.ts';
+import type { Formula, Term } from '../../graph/step.ts';
 import type { Builder } from '../../ir/builder.ts';
 import { ELEMENT_BYTES, type Memory } from '../../ir/kernel.ts';
 import type { Value, ValueLike } from '../../ir/value.ts';
+import { applyToBytes, worksOnBytes } from '../../ops/bytes.ts';
 import { decode } from '../../ops/storage.ts';
 import { evaluateTerm, type LeafTerm } from '../formula.ts';
 import type { Bound, FormulaSpec, LayoutSpec } from '../launch.ts';
 import type { CpuTarget } from '../target.ts';
-import { type Address, advance, laneNumbers, loadAlong, type Span, storeAlong } from './access.ts';
+import {
+  type Address,
+  advance,
+  laneNumbers,
+  loadAlong,
+  registerLanes,
+  type Span,
+  spread,
+  storeAlong,
+} from './access.ts';
 
 const LINE_BYTES = 64;
 
@@ -22,6 +33,13 @@ export interface Vector extends Span {
 /** The most lanes at which every term fits one register. */
 export function lanesFor(formula: Formula, { vectorBytes }: CpuTarget): number {
   return vectorBytes / (formula.some(({ dtype }) => dtype === 'f64') ? 8 : 4);
+}
+
+/** Whether a term can be computed on bytes that are never widened. `lies` says if a load's strides allow that. */
+export function staysInBytes(term: Term, lies: (strides: readonly number[]) => boolean): boolean {
+  if (BYTES[term.dtype] > 1) return false;
+  if (term.kind === 'load') return lies(term.strides);
+  return term.kind === 'apply' ? worksOnBytes(term.op) : term.kind !== 'anchor';
 }
 
 /** Something else that is laid out over the domain, such as the output. Without `memory` it reads as its flat index. */
@@ -121,7 +139,8 @@ export class Cursor {
   /** Adds what it generates to `known`, which must hold the anchor and reduce terms that `root` needs. */
   term(root: number, vector: Vector, known: Map<number, Value>): Value {
     const leaf = (term: LeafTerm, position: number): Value => this.#leaf(term, position, vector);
-    return evaluateTerm(this.formula.terms, root, leaf, known).splat(vector.lanes);
+    const apply = vector.packing ? applyToBytes : undefined;
+    return evaluateTerm(this.formula.terms, root, leaf, known, apply).splat(registerLanes(vector));
   }
 
   /**
@@ -140,7 +159,7 @@ export class Cursor {
 
   #leaf(term: LeafTerm, position: number, vector: Vector): Value {
     const { memory, layout, value } = this.formula.leaves[position];
-    if (value) return value.splat(vector.lanes);
+    if (value) return spread(value, vector);
     if (!layout) throw new TypeError(`kernel IR: the ${term.kind} term has no value here`);
     return decode(this.read({ memory, layout }, vector), term.dtype);
   }

@@ -2,7 +2,7 @@
 import type { Value } from '../../ir/value.ts';
 
 /** x86 shuffles are cheapest when they stay within 16-byte blocks, or move whole ones. */
-const BLOCK_BYTES = 16;
+export const BLOCK_BYTES = 16;
 /** AVX2 cannot shuffle two registers freely, so lanes that do not collide are blended first and moved once. */
 const BLENDING_LANES = 8;
 
@@ -52,15 +52,24 @@ function zip(a: Value, b: Value, piece: number, span: number, half: number): Val
   return a.shuffle(b, positions);
 }
 
-/** Transposes a square of pieces by log₂ rounds of perfect shuffles. */
-function transposePieces(rows: readonly Value[], piece: number): readonly Value[] {
+/** Transposes a square by log₂ rounds of perfect shuffles. */
+function transposeBy(rows: readonly Value[], zipped: (a: Value, b: Value, half: number) => Value): Value[] {
   const side = rows.length;
-  let current = rows;
+  let current = [...rows];
   for (let done = 1; done < side; done *= 2) {
     const from = current;
-    current = range(side).map((row) => zip(from[row >> 1], from[(row >> 1) + side / 2], piece, piece * side, row % 2));
+    current = range(side).map((row) => zipped(from[row >> 1], from[(row >> 1) + side / 2], row % 2));
   }
   return current;
+}
+
+function transposePieces(rows: readonly Value[], piece: number): Value[] {
+  return transposeBy(rows, (a, b, half) => zip(a, b, piece, piece * rows.length, half));
+}
+
+/** Transposes one block of packed bytes or 16-bit words from each row. */
+export function transposePacked(rows: readonly Value[]): Value[] {
+  return transposeBy(rows, (a, b, half) => a.zipParts(b, BLOCK_BYTES / rows.length, half));
 }
 
 /** Transposes as many vectors as each has lanes: first within 16-byte blocks, then the blocks themselves. */

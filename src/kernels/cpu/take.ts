@@ -8,9 +8,10 @@ import type { Value } from '../../ir/value.ts';
 import { type Bound, type BufferSlot, buffer, inputBuffer, launchOf, size, type ValueSlot } from '../launch.ts';
 import type { Recipe } from '../program.ts';
 import type { CpuTarget } from '../target.ts';
+import { loadAlong, type Span, spanOfBytes, storeAlong } from './access.ts';
 import { BYTES_PER_CYCLE } from './cost.ts';
 import { type ProgramWriter, recipesOf, sharingChoices } from './program-writer.ts';
-import { range } from './shuffles.ts';
+import { BLOCK_BYTES, range } from './shuffles.ts';
 import {
   type AxisSpec,
   axisSpecs,
@@ -38,11 +39,12 @@ interface TakeSpec {
   readonly length: ValueSlot;
   /** [outer, indices, inner] */
   readonly axes: readonly AxisSpec[];
-  readonly lanes: number;
+  readonly span: Omit<Span, 'count'>;
   readonly unroll: number;
 }
 
-function take(builder: Builder, { source, indices, output, length, axes, lanes, unroll }: Bound<TakeSpec>): void {
+function take(builder: Builder, { source, indices, output, length, axes, span, unroll }: Bound<TakeSpec>): void {
+  const { lanes } = span;
   const [planes, picks, columns] = boxOfTask(builder, axes);
   const [count, inner] = [axes[1].extent, axes[2].extent];
   const last = length.sub(1);
@@ -51,8 +53,9 @@ function take(builder: Builder, { source, indices, output, length, axes, lanes, 
     return given.lt(0).select(given.add(length).max(0), given.min(last));
   };
   const copy = (from: Value, to: Value, vectors: number): void => {
-    const offsets = range(vectors).map((vector) => vector * lanes);
-    for (const offset of offsets) builder.store(output, to, builder.load(source, from, { lanes, offset }), { offset });
+    const next = builder.index(1);
+    for (const offset of range(vectors).map((vector) => vector * lanes))
+      storeAlong(output, { index: to, offset }, next, loadAlong(source, { index: from, offset }, next, span), span);
   };
   // Looking up an index costs more than moving one element, so several planes share it.
   sweep(planes, 1, inner.constant === 1 && !planes.isSingle ? UNROLL : 1, (first, together) => {
@@ -75,15 +78,16 @@ function writeTake(writer: ProgramWriter, step: TakeStep, schedule: Sharing): vo
   const shape = [step.outer, step.output.length / step.outer / step.inner, inner];
   const cycles = LOOKUP_CYCLES / inner + (2 * ELEMENT_BYTES[element]) / BYTES_PER_CYCLE;
   const tile = growTile(shape, [2, 1, 0], pointsPerTask(cycles, schedule), [inner === 1 ? UNROLL : 1, 1, TILE_GRANULE]);
-  const lanes = lanesWithin(inner, writer.target.vectorBytes / Math.max(4, ELEMENT_BYTES[element]));
+  const bytes = lanesWithin(sliceBytes, writer.target.vectorBytes);
+  const span = bytes < BLOCK_BYTES ? { lanes: lanesWithin(inner, BLOCK_BYTES / 4) } : spanOfBytes({ element }, bytes);
   const spec: TakeSpec = {
     source: buffer(1 + step.source, element),
     indices: inputBuffer(step.indices, 'i32'),
     output: buffer(0, element, true),
     length: size(step.length),
     axes: axisSpecs(shape, tile),
-    lanes,
-    unroll: inner >= 2 * UNROLL * lanes ? UNROLL : 1,
+    span,
+    unroll: inner >= 2 * UNROLL * span.lanes ? UNROLL : 1,
   };
   writer.launches.push(
     launchOf(take, spec, launchOptions('take', sizeOf(partsOf(shape, tile)), schedule, writer.target)),

@@ -96,8 +96,6 @@ function remainderOnHost(x: number, y: number): number {
 
 /** The result has the base's type, whatever the exponent's. */
 function power(base: Tensor, exponent: Tensor | number): Tensor {
-  if (exponent === 2) return base.mul(base);
-  if (exponent === 3) return base.mul(base).mul(base);
   return base.pow(exponent).cast(base.dtype);
 }
 

@@ -22,7 +22,7 @@ const EVEX_NAMES = {
 };
 const ONLY_16 =
   /^(vmovd|vmovs[sd]|vpinsr|vpextr|vinsertps|vcvtsi|vcvtts|bzhi|kmov|knot)|^v(?!broadcast|pm|pabs).*s[sd]$/;
-const NOT_16 = /^(vbroadcastsd|vinsertf|vextractf|vperm(ps|2f)|vshuff|k(and|or|xor))/;
+const NOT_16 = /^(vbroadcastsd|vinsertf|vextractf|vperm(ps|2f|q)|vshuff|k(and|or|xor))/;
 
 function sizesOf(name: string, { scheme }) {
   if (scheme === 'legacy') return [/^(push|pop|call|prefetch)/.test(name) ? 4 : name === 'seto' ? 1 : 8];

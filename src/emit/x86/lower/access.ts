@@ -1,5 +1,5 @@
 /** Loads and stores. None touches a byte outside its lanes, or past its `count`. */
-import { type Access, ELEMENT_BYTES, type Instruction, type Operand } from '../../../ir/kernel.ts';
+import { type Access, bytesPerLane, ELEMENT_BYTES, type Instruction, type Operand } from '../../../ir/kernel.ts';
 import { CONDITION, X86 } from '../encodings.ts';
 import type { Address, Virtual } from '../machine.ts';
 import { type Lowering, laneBytes, sizeOf } from './context.ts';
@@ -18,7 +18,7 @@ export function addressOf(code: Lowering, { memory, index, offset }: Access): Ad
 export function lowerLoad(code: Lowering, load: Load): Virtual {
   const { result, splat } = load;
   const address = addressOf(code, load);
-  const elementBytes = ELEMENT_BYTES[load.memory.element];
+  const elementBytes = bytesPerLane(load);
   const [width, size] = [laneBytes(result), sizeOf(result)];
   const count = load.count && code.value(load.count);
   if (!splat) return loadLanes(code, address, elementBytes, result, count);
@@ -67,7 +67,7 @@ function loadBytes(code: Lowering, address: Address, bytes: number, size: number
 export function lowerStore(code: Lowering, store: Store): void {
   const { value } = store;
   const address = addressOf(code, store);
-  const elementBytes = ELEMENT_BYTES[store.memory.element];
+  const elementBytes = bytesPerLane(store);
   const size = sizeOf(value);
   const count = store.count && code.value(store.count);
   const bytes = wholeBytes(value, elementBytes, count);

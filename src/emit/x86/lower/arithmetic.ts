@@ -27,7 +27,17 @@ const INTEGER_BINARY: Partial<Record<Opcode, Encoding>> = {
   and: X86.vpand,
   or: X86.vpor,
   xor: X86.vpxor,
+  addBytes: X86.vpaddb,
+  subBytes: X86.vpsubb,
+  minBytes: X86.vpminub,
+  maxBytes: X86.vpmaxub,
 };
+
+/** By the bytes of a part less one, and then by the half. */
+const ZIPS = [
+  [X86.vpunpcklbw, X86.vpunpckhbw],
+  [X86.vpunpcklwd, X86.vpunpckhwd],
+];
 
 const SHIFTS = { shiftLeft: X86.vpslld, shiftRight: X86.vpsrad, shiftRightUnsigned: X86.vpsrld };
 /** Immediates of `vroundps`, with the bit that suppresses the inexact flag. */
@@ -97,6 +107,8 @@ export function lowerInteger(code: Lowering, instruction: Compute): Virtual {
     case 'shiftRight':
     case 'shiftRightUnsigned':
       return code.unary(SHIFTS[op], size, a, operands[1].constant);
+    case 'zipParts':
+      return code.binary(ZIPS[instruction.immediates[0] - 1][instruction.immediates[1]], size, a, b);
     case 'div':
     case 'rem': {
       const [dividend, divisor] = operands.map((operand) =>

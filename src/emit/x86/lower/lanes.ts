@@ -67,7 +67,21 @@ export function shuffle(code: Lowering, a: Virtual, b: Virtual, positions: reado
   if (code.avx512) return code.compute(X86.vpermt2ps, size, { reg: a, vvvv: code.vector(size, pattern), rm: b });
   const ownWords = (picks: readonly number[]): number[] =>
     picks.map((word, position) => (word < words ? word : position));
-  const fromB = pattern.reduce((bits, word, position) => (word < words ? bits : bits | (1 << position)), 0);
+  const bitsOf = (place: (word: number, position: number) => number): number =>
+    pattern.reduce((bits, word, position) => (word < words ? bits : bits | (1 << place(word, position))), 0);
+  // Words that do not collide can be blended where they lie, and then moved together.
+  const places = pattern.map((word) => word % words);
+  if (new Set(places).size === words) {
+    const blended = code.binary(
+      X86.vblendps,
+      size,
+      a,
+      b,
+      bitsOf((word) => word % words),
+    );
+    return permute(code, blended, places);
+  }
+  const fromB = bitsOf((_, position) => position);
   return code.binary(
     X86.vblendps,
     size,
@@ -82,9 +96,12 @@ export function permute(code: Lowering, vector: Virtual, pattern: readonly numbe
   if (pattern.every((word, position) => word === position)) return code.snapshot(vector);
   const inBlock = withinBlocks(pattern);
   if (inBlock) return code.unary(X86.vpshufd, size, vector, packFields(inBlock));
-  return (
-    moveBlocks(code, vector, vector, pattern) ?? code.binary(X86.vpermps, size, code.vector(size, pattern), vector)
-  );
+  const moved = moveBlocks(code, vector, vector, pattern);
+  if (moved) return moved;
+  const pairs = pattern.filter((_, position) => position % 2 === 0).map((word) => word >> 1);
+  if (size === 32 && pattern.every((word, position) => word === 2 * pairs[position >> 1] + (position % 2)))
+    return code.unary(X86.vpermq, size, vector, packFields(pairs));
+  return code.binary(X86.vpermps, size, code.vector(size, pattern), vector);
 }
 
 /** A shuffle of two vectors that one instruction can do without a table of positions. */

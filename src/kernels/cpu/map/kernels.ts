@@ -5,8 +5,9 @@ import type { Memory } from '../../../ir/kernel.ts';
 import type { Value } from '../../../ir/value.ts';
 import { decode, encode } from '../../../ops/storage.ts';
 import type { Bound, BufferSlot, FormulaSpec, LayoutSpec, ValueSlot } from '../../launch.ts';
+import { type Span, spanOfBytes } from '../access.ts';
 import { Cursor, type Known, type Track } from '../cursor.ts';
-import { interleaveColumns, range, transpose } from '../shuffles.ts';
+import { BLOCK_BYTES, interleaveColumns, range, transpose, transposePacked } from '../shuffles.ts';
 import { type AxisSpec, boxOfTask, forEachIn, type Interval, type Side, sweep, walk, widened } from '../tasks.ts';
 
 export interface MapSpec {
@@ -15,6 +16,8 @@ export interface MapSpec {
   readonly dtype: DType;
   readonly axes: readonly AxisSpec[];
   readonly lanes: number;
+  /** As in `Span`. */
+  readonly packing?: number;
 }
 
 /** Visits the task's box along every axis but `inner`. */
@@ -35,9 +38,9 @@ export interface RowsSpec extends MapSpec {
 }
 
 function fillRow(spec: Bound<RowsSpec>, row: Cursor, columns: Interval, nextRow?: (at: Cursor) => Cursor): void {
-  const { output, dtype, lanes, unroll, streaming } = spec;
+  const { output, dtype, lanes, packing, unroll, streaming } = spec;
   const axis = spec.axes.length - 1;
-  const vector = { axis, lanes };
+  const vector = { axis, lanes, packing };
   const known = row.hoisted([axis], vector);
   sweep(columns, lanes, unroll, (column, vectors) => {
     const first = row.moved(axis, column);
@@ -65,18 +68,19 @@ interface SquaresSpec extends MapSpec {
 }
 
 /** The rows of a square of one operand, not yet decoded. It is loaded by columns, and turned in registers. */
-function loadTurned({ formula, axes, partner, lanes }: Bound<SquaresSpec>, corner: Cursor, term: number): Value[] {
-  const columns = corner.steps(axes.length - 1, lanes);
-  return transpose(columns.map((column) => column.read(formula.leaves[term] as Track, { axis: partner, lanes })));
+function loadTurned({ formula, axes, partner }: Bound<SquaresSpec>, corner: Cursor, term: number, span: Span): Value[] {
+  const columns = corner.steps(axes.length - 1, span.lanes);
+  const loaded = columns.map((column) => column.read(formula.leaves[term] as Track, { ...span, axis: partner }));
+  return span.packing ? transposePacked(loaded) : transpose(loaded);
 }
 
 /** For transposed operands that fit the cache: by squares of lanes × lanes. */
 export function mapSquares(builder: Builder, spec: Bound<SquaresSpec>): void {
-  const { formula, output, dtype, lanes, partner, turned } = spec;
+  const { formula, output, dtype, lanes, packing, partner, turned } = spec;
   const axis = spec.axes.length - 1;
-  const vector = { axis, lanes };
+  const vector = { axis, lanes, packing };
   const fillSquare = (corner: Cursor, shared: Known): void => {
-    const squares = turned.map((term) => loadTurned(spec, corner, term));
+    const squares = turned.map((term) => loadTurned(spec, corner, term, vector));
     for (const [row, cursor] of corner.steps(partner, lanes).entries()) {
       const known = new Map(shared);
       for (const [at, term] of turned.entries()) known.set(term, decode(squares[at][row], formula.terms[term].dtype));
@@ -109,7 +113,13 @@ export function mapStaged(builder: Builder, spec: Bound<StagedSpec>): void {
   const { formula, axes, output, lanes, partner, turned, pitch } = spec;
   const axis = axes.length - 1;
   const box = boxOfTask(builder, axes);
-  const [rows, columns] = [box[partner], box[axis]].map((side) => widened(side, lanes));
+  const spans = turned.map((term): Span => {
+    const { memory, layout } = formula.leaves[term] as Required<Track>;
+    const block = spanOfBytes(memory, BLOCK_BYTES);
+    return block.packing && layout.strides[partner].constant === 1 ? block : { lanes };
+  });
+  const widest = Math.max(lanes, ...spans.map((span) => span.lanes));
+  const [rows, columns] = [box[partner], box[axis]].map((side) => widened(side, widest));
   const strides = axes.map((_, at) => (at === partner ? pitch : builder.index(Number(at === axis))));
   const offset = builder.builtin('thread').mul(axes[partner].tile).sub(rows.start).mul(pitch).sub(columns.start);
   const stages = spec.stages.map((memory) => ({ memory, layout: { strides, offset } }));
@@ -117,15 +127,16 @@ export function mapStaged(builder: Builder, spec: Bound<StagedSpec>): void {
   const outer = range(axis).filter((at) => at !== partner);
   walk(box, outer, Cursor.at(formula, [], [output, ...stages]), (plane) => {
     turned.forEach((term, at) => {
-      sweep(columns, lanes, 1, (column) => {
+      const side = spans[at].lanes;
+      sweep(columns, side, 1, (column) => {
         const top = plane.moved(axis, column);
-        sweep(rows, lanes, 1, (row) => {
+        sweep(rows, side, 1, (row) => {
           const corner = top.moved(partner, row);
-          for (const next of corner.moved(axis, lanes).steps(axis, lanes))
+          for (const next of corner.moved(axis, side).steps(axis, side))
             next.prefetch([formula.leaves[term]], partner, 1);
-          const square = loadTurned(spec, corner, term);
-          for (const [line, cursor] of corner.steps(partner, lanes).entries())
-            cursor.write(stages[at], { axis, lanes }, square[line]);
+          const square = loadTurned(spec, corner, term, spans[at]);
+          for (const [line, cursor] of corner.steps(partner, side).entries())
+            cursor.write(stages[at], { ...spans[at], axis }, square[line]);
         });
       });
     });

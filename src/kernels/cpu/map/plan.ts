@@ -1,16 +1,16 @@
 /** Chooses a kernel and a tiling for each piece of a map step. */
-import { BYTES } from '../../../core/dtype.ts';
+import { BYTES, isHalf } from '../../../core/dtype.ts';
 import { roundUp, type Shape, sizeOf } from '../../../core/shape.ts';
 import type { MapStep, Piece } from '../../../graph/step.ts';
 import { ELEMENT_TYPE } from '../../../ops/storage.ts';
 import { buffer, formulaSpec, launchOf, layoutSpec, size } from '../../launch.ts';
 import type { Launch, Recipe } from '../../program.ts';
 import type { CpuTarget } from '../../target.ts';
-import { MAX_SHUFFLED_STRIDE, strideSlot } from '../access.ts';
+import { MAX_SHUFFLED_STRIDE, type Span, spanOfBytes, strideSlot } from '../access.ts';
 import { cyclesPerPoint, formulaCost } from '../cost.ts';
-import { lanesFor } from '../cursor.ts';
+import { lanesFor, staysInBytes } from '../cursor.ts';
 import { type ProgramWriter, recipesOf, sharingChoices } from '../program-writer.ts';
-import { range } from '../shuffles.ts';
+import { BLOCK_BYTES, range } from '../shuffles.ts';
 import {
   axisSpecs,
   DEFAULT_SHARING,
@@ -38,9 +38,9 @@ const MIN_SQUARE = 4;
 /** With fewer rows than this on one side, the prefetcher follows them all. */
 const MIN_STAGED_SIDE = 32;
 /** A stage's pitch is an odd multiple of this, which spreads its rows over the cache's sets. */
-const STAGE_SKEW = 16;
-/** The lanes of the widest register. */
-const ALIGNED_ELEMENTS = 16;
+const STAGE_SKEW_BYTES = 64;
+/** The widest register. */
+const ALIGNED_BYTES = 64;
 /** A larger last cache is spread over a whole server, and one process does not get all of it. */
 const MAX_CACHE_SHARE = 2 ** 27;
 
@@ -93,6 +93,34 @@ function methodOf(piece: Piece, partner: number | undefined, schedule: MapSchedu
   return { kernel: 'staged', lanes, least: sides(schedule.stage, partner) };
 }
 
+/** Positions of the loads that lie closer along `partner` than along the last axis. */
+function turnedLoads(piece: Piece, partner: number): number[] {
+  const last = piece.shape.length - 1;
+  return loadsWhere(piece, (strides) => strides[partner] !== 0 && Math.abs(strides[partner]) < Math.abs(strides[last]));
+}
+
+/** Vectors of narrow elements as they lie in memory, for work on bytes alone and for plain copies. */
+function packedSpan(
+  piece: Piece,
+  partner: number | undefined,
+  { kernel }: Method,
+  target: CpuTarget,
+): Span | undefined {
+  const { shape, formula } = piece;
+  const last = shape.length - 1;
+  const { dtype } = formula[formula.length - 1];
+  if (kernel === 'narrow' || piece.target.strides[last] !== 1 || BYTES[dtype] > 2) return undefined;
+  const across = kernel === 'rows' ? undefined : partner;
+  const lies = (strides: readonly number[]): boolean =>
+    strides[last] === 1 || (across !== undefined && strides[across] === 1 && Math.abs(strides[last]) > 1);
+  const isCopy = formula.length === 1 && loadsWhere(piece, lies).length === 1;
+  if (!isCopy && !formula.every((term) => staysInBytes(term, (strides) => strides[last] === 0 || lies(strides))))
+    return undefined;
+  const room = Math.min(shape[last], shape[across ?? last]) * BYTES[dtype];
+  const bytes = lanesWithin(room, kernel === 'squares' ? BLOCK_BYTES : target.vectorBytes);
+  return bytes < BLOCK_BYTES ? undefined : spanOfBytes({ element: ELEMENT_TYPE[dtype] }, bytes);
+}
+
 /** Fills a piece of the program's buffer at position `output`. */
 export function writeMap(writer: ProgramWriter, piece: Piece, output: number, schedule: MapSchedule): void {
   const { target } = writer;
@@ -100,16 +128,22 @@ export function writeMap(writer: ProgramWriter, piece: Piece, output: number, sc
   const { dtype } = formula[formula.length - 1];
   const last = shape.length - 1;
   const partner = partnerAxis(piece);
-  const { kernel, lanes, least } = methodOf(piece, partner, schedule, target);
+  const method = methodOf(piece, partner, schedule, target);
+  const { kernel, least } = method;
+  const { lanes, packing }: Span = packedSpan(piece, partner, method, target) ?? method;
   const points = pointsPerTask(cyclesPerPoint(formula, last, lanes, BYTES[dtype]), schedule);
   const tile = growTile(shape, range(shape.length).reverse(), points, least);
   const options = launchOptions(`map_${kernel}`, sizeOf(partsOf(shape, tile)), schedule, target);
+  const { terms, leaves } = formulaSpec(formula, strideSlot);
+  // Packed halves are only copied, so their bits pass for integers.
+  const asBits = packing !== undefined && isHalf(dtype);
   const spec: MapSpec = {
-    formula: formulaSpec(formula, strideSlot),
+    formula: { terms: asBits ? [{ ...terms[0], dtype: 'i32' }] : terms, leaves },
     output: { memory: buffer(output, ELEMENT_TYPE[dtype], true), layout: layoutSpec(piece.target) },
-    dtype,
+    dtype: asBits ? 'i32' : dtype,
     axes: axisSpecs(shape, tile),
     lanes,
+    packing,
   };
   const rows = (cost: number): RowsSpec => ({
     ...spec,
@@ -123,12 +157,10 @@ export function writeMap(writer: ProgramWriter, piece: Piece, output: number, sc
     }
     if (kernel === 'rows' || partner === undefined)
       return launchOf(mapRows, rows(formulaCost(formula, last, lanes)), options);
-    const turned = loadsWhere(
-      piece,
-      (strides) => strides[partner] !== 0 && Math.abs(strides[partner]) < Math.abs(strides[last]),
-    );
+    const turned = turnedLoads(piece, partner);
     if (kernel === 'squares') return launchOf(mapSquares, { ...spec, partner, turned }, options);
-    const pitch = roundUp(tile[last], 2 * STAGE_SKEW) + STAGE_SKEW;
+    const skew = STAGE_SKEW_BYTES / Math.min(BYTES.f32, ...turned.map((term) => BYTES[formula[term].dtype]));
+    const pitch = roundUp(tile[last], 2 * skew) + skew;
     const stages = turned.map((term) => {
       const held = formula[term].dtype;
       return buffer(writer.allocate(options.threads * tile[partner] * pitch * BYTES[held]), ELEMENT_TYPE[held], true);
@@ -143,17 +175,16 @@ export function writeMap(writer: ProgramWriter, piece: Piece, output: number, sc
 }
 
 /** Only stores that start on a multiple of their size can bypass the cache, and mixing the two kinds is slow. */
-function isAligned({ target: { strides, offset } }: Piece): boolean {
-  return (
-    strides.at(-1) === 1 && [offset, ...strides.slice(0, -1)].every((distance) => distance % ALIGNED_ELEMENTS === 0)
-  );
+function isAligned({ target: { strides, offset } }: Piece, elementBytes: number): boolean {
+  const starts = [offset, ...strides.slice(0, -1)];
+  return strides.at(-1) === 1 && starts.every((start) => (start * elementBytes) % ALIGNED_BYTES === 0);
 }
 
 export function mapRecipes(step: MapStep, target: CpuTarget): Iterable<Recipe> {
   const { output, inputs, pieces } = step;
   const [written, ...read] = [output, ...inputs].map(({ length, dtype }) => length * BYTES[dtype]);
   const [, nearCache, lastCache] = target.cacheBytes;
-  const mayStream = written > nearCache && pieces.every(isAligned);
+  const mayStream = written > nearCache && pieces.every((piece) => isAligned(piece, BYTES[output.dtype]));
   // An output that would push itself out of the last cache may as well skip it, and save reading each line first.
   const streaming =
     mayStream &&

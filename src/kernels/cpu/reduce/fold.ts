@@ -25,9 +25,14 @@ export interface Reducer {
   readonly identity: Partial;
   /** Whether each lane meets its positions in increasing order, so that ties need no test. */
   readonly ordered: boolean;
+  /** For `max` and `min`: whether each lane holds four bytes. */
+  readonly onBytes?: boolean;
 }
 
-function merge({ op, ordered }: Reducer, earlier: Partial, later: Partial): Partial {
+type Rule = Omit<Reducer, 'identity'>;
+
+function merge({ op, ordered, onBytes }: Rule, earlier: Partial, later: Partial): Partial {
+  if (onBytes) return [earlier[0].bytewise(op === 'max' ? 'maxBytes' : 'minBytes', later[0])];
   if (!ordered || !tracksPosition(op)) return combine(op, earlier, later);
   const [x, y] = [earlier[0], later[0]];
   const loses = op === 'argmax' ? y.le(x) : y.ge(x);
@@ -42,7 +47,7 @@ export function mergeAll(reducer: Reducer, partials: readonly Partial[]): Partia
 }
 
 /** Leaves the reduction of all lanes in every lane. */
-export function mergeLanes(op: ReduceOp, partial: Partial): Partial {
+export function mergeLanes(op: ReduceOp, partial: Partial, onBytes = false): Partial {
   const [values, positions] = partial;
   if (tracksPosition(op)) {
     // Finding the best value first, and then its lowest position, takes fewer steps than comparing pairs.
@@ -50,9 +55,12 @@ export function mergeLanes(op: ReduceOp, partial: Partial): Partial {
     const isBest = values.type === 'i32' ? values.eq(best) : values.eq(best).or(values.isNaN());
     return [best, ...mergeLanes('min', [isBest.select(positions, identityOf(op, 'i32')[1])])];
   }
+  const rule = { op, ordered: false, onBytes };
   let result = values;
   for (let distance = values.lanes / 2; distance >= 1; distance /= 2)
-    [result] = combine(op, [result], [exchange(result, distance)]);
+    [result] = merge(rule, [result], [exchange(result, distance)]);
+  for (const bits of onBytes ? [16, 8] : [])
+    [result] = merge(rule, [result], [result.shiftLeft(bits).or(result.shiftRightUnsigned(32 - bits))]);
   return [result];
 }
 

@@ -71,9 +71,9 @@ class RowPasses {
     });
     let rows = cursors.map((cursor) => hoist({ cursor, known: new Map() }));
     for (const [position, term] of reduceTerms(spec)) {
-      const reducer = reducerOf(this.#builder, spec, term, this.#firstPosition(cursors[0]));
-      const folded = this.#fold(rows, position, reducer, spec.inner);
-      const partials = this.#isAlong ? folded.map((partial) => mergeLanes(term.op, partial)) : folded;
+      const folded = this.#fold(rows, position, spec.inner);
+      const onBytes = spec.vector.packing !== undefined;
+      const partials = this.#isAlong ? folded.map((partial) => mergeLanes(term.op, partial, onBytes)) : folded;
       if (spec.partStrides) {
         for (const [row, { cursor }] of rows.entries()) this.#writePerRow(cursor, partials[row]);
         return;
@@ -87,15 +87,19 @@ class RowPasses {
     }
   }
 
-  #firstPosition(row: Cursor): Value | undefined {
-    const { positions, ordered, inner, vector } = this.#spec;
-    if (!positions || !ordered) return undefined;
-    const first = inner.reduce((cursor, axis) => cursor.moved(axis, this.#box[axis].start), row);
+  /** Where loops over `axes` start, if they meet positions in order. Counted positions do along any one axis. */
+  #firstPosition(row: Cursor, axes: readonly number[]): Value | undefined {
+    const { positions, ordered, vector } = this.#spec;
+    if (!positions || positions.memory || (!ordered && axes.length > 1)) return undefined;
+    const first = axes.reduce((cursor, axis) => cursor.moved(axis, this.#box[axis].start), row);
     return first.read(positions, { ...vector, lanes: 1 }).splat(vector.lanes);
   }
 
-  #fold(rows: readonly Point[], position: number, reducer: Reducer, [axis, ...deeper]: readonly number[]): Partial[] {
+  #fold(rows: readonly Point[], position: number, axes: readonly number[]): Partial[] {
     const spec = this.#spec;
+    const [axis, ...deeper] = axes;
+    const term = spec.formula.terms[position] as ReduceTerm;
+    const reducer = reducerOf(this.#builder, spec, term, this.#firstPosition(rows[0].cursor, axes));
     const side = this.#box[axis];
     const isLast = deeper.length === 0;
     const step = axis === spec.vector.axis ? spec.vector.lanes : 1;
@@ -108,13 +112,13 @@ class RowPasses {
     };
     return fold(reducer, side, plan, (at, count) => {
       const first = movedAll(rows, axis, at);
-      return isLast ? this.#trip(first, position, reducer, count) : this.#fold(first, position, reducer, deeper);
+      return isLast ? this.#trip(first, position, reducer, count) : this.#fold(first, position, deeper);
     });
   }
 
   /** Reduces `count` consecutive vectors of each row. */
   #trip(rows: readonly Point[], position: number, reducer: Reducer, count: number): Partial[] {
-    const { inner, vector, positions, ordered } = this.#spec;
+    const { inner, vector, positions } = this.#spec;
     const axis = inner[inner.length - 1];
     const step = this.#isAlong ? vector.lanes : 1;
     const copies = range(count).map((copy) => movedAll(rows, axis, copy * step));
@@ -128,7 +132,7 @@ class RowPasses {
       );
     }
     // Consecutive positions are constants within the trip, so that only the winner's needs computing.
-    const first = ordered ? rows[0].cursor.read(positions, vector) : undefined;
+    const first = reducer.ordered ? rows[0].cursor.read(positions, vector) : undefined;
     return rows.map((_, row) => {
       const placeOf = (copy: number): Value =>
         first?.like(copy * step) ?? copies[copy][row].cursor.read(positions, vector);
@@ -136,7 +140,9 @@ class RowPasses {
         reducer,
         values.map((vectors, copy) => [vectors[row], placeOf(copy)]),
       );
-      return [best, first && count === 1 ? first : (first?.add(place) ?? place)];
+      if (!first) return [best, place];
+      const apart = positions.layout.strides[axis];
+      return [best, count === 1 ? first : first.add(apart.constant === 1 ? place : place.mul(apart.convert('i32')))];
     });
   }
 
@@ -157,7 +163,7 @@ class RowPasses {
   #writePerRow(cursor: Cursor, parts: readonly Value[]): void {
     const { vector } = this.#spec;
     for (const [part, track] of this.#outputs.entries()) {
-      if (this.#isAlong) cursor.write(track, { ...vector, lanes: 1 }, parts[part].lane(0));
+      if (this.#isAlong) cursor.write(track, { axis: vector.axis, lanes: 1 }, parts[part].lane(0));
       else cursor.write(track, vector, parts[part]);
     }
   }

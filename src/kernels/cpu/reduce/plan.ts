@@ -12,12 +12,11 @@ import { ELEMENT_TYPE, REGISTER_TYPE } from '../../../ops/storage.ts';
 import { buffer, fixed, formulaSpec, launchOf, layoutSpec, size, type ValueSlot } from '../../launch.ts';
 import { tracksPosition } from '../../reducer.ts';
 import type { CpuTarget } from '../../target.ts';
-import { strideSlot } from '../access.ts';
+import { type Span, spanOfBytes, strideSlot } from '../access.ts';
 import { accessCost, cyclesPerPoint, formulaCost } from '../cost.ts';
-import { lanesFor } from '../cursor.ts';
-
+import { lanesFor, staysInBytes } from '../cursor.ts';
 import type { ProgramWriter } from '../program-writer.ts';
-import { range } from '../shuffles.ts';
+import { BLOCK_BYTES, range } from '../shuffles.ts';
 import {
   axisSpecs,
   DEFAULT_SHARING,
@@ -80,13 +79,14 @@ interface Orientation {
   readonly direction: Direction;
   readonly axis: number;
   readonly lanes: number;
+  readonly packing?: number;
   /** Instructions per point. */
   readonly cost: number;
 }
 
 /** The best axis for each direction that applies, the cheapest first. */
 export function orientations(
-  { outer, inner, formula, perElement, positions }: Reduction,
+  { kind, outer, inner, formula, perElement, positions }: Reduction,
   target: CpuTarget,
 ): Orientation[] {
   const shape = [...outer, ...inner];
@@ -99,7 +99,14 @@ export function orientations(
       direction === 'short' &&
       length >= MIN_SQUARED_ROW &&
       byDistance(range(shape.length), formula).at(-1) === outer.length;
-    const lanes = lanesWithin(Math.min(shape[axis], isSquared ? length : Infinity), lanesFor(formula, target));
+    const onBytes =
+      kind === 'reduce' &&
+      (direction === 'along' || (direction === 'across' && axis === outer.length - 1)) &&
+      shape[axis] >= BLOCK_BYTES &&
+      formula.every((term) => staysInBytes(term, (steps) => steps[axis] === 0 || steps[axis] === 1));
+    const { lanes, packing }: Span = onBytes
+      ? spanOfBytes({ element: 'u8' }, lanesWithin(shape[axis], target.vectorBytes))
+      : { lanes: lanesWithin(Math.min(shape[axis], isSquared ? length : Infinity), lanesFor(formula, target)) };
     const passes = direction === 'across' ? reductions + Number(perElement) : 1;
     const perVector = formulaCost(formula, axis, lanes) * passes + (perElement ? accessCost(strides[axis], lanes) : 0);
     const perRow = { along: ROW_OVERHEAD, across: ROW_OVERHEAD / lanes, short: 0 }[direction] * reductions;
@@ -107,6 +114,7 @@ export function orientations(
       direction,
       axis,
       lanes,
+      packing,
       cost: (perVector * roundUp(shape[axis], lanes)) / shape[axis] / lanes + perRow / length,
     };
   };
@@ -168,7 +176,7 @@ function track(
   return { memory: buffer(position, ELEMENT_TYPE[dtype], true), layout: layoutSpec(layout, toSlot) };
 }
 
-function commonSpec(reduction: Reduction, { direction, axis, lanes }: Orientation, tile: Shape): ReduceSpec {
+function commonSpec(reduction: Reduction, { direction, axis, lanes, packing }: Orientation, tile: Shape): ReduceSpec {
   const { outer, inner, formula, perElement } = reduction;
   const shape = [...outer, ...inner];
   const innerAxes = range(shape.length).slice(outer.length);
@@ -190,7 +198,7 @@ function commonSpec(reduction: Reduction, { direction, axis, lanes }: Orientatio
     axes,
     outer: byDistance(range(outer.length), formula),
     inner: innerOrder,
-    vector: { axis, lanes },
+    vector: { axis, lanes, packing },
     positions: reduceTermsOf(formula).some(({ op }) => tracksPosition(op)) ? positions : undefined,
     ordered: reduction.positions === undefined && innerOrder.every((at, order) => at === innerAxes[order]),
     outputs: [track(reduction.output, formula[formula.length - 1].dtype, { strides, offset: 0 }, outputSlot)],
@@ -218,14 +226,14 @@ function splitRows(
   writer: ProgramWriter,
   reduction: Reduction,
   parts: Shape,
-  direction: Direction,
+  { direction, packing }: Orientation,
 ): { spec: Pick<LoopedSpec, 'outputs' | 'partStrides'>; rest: Reduction } {
   const { outer, formula } = reduction;
   const [term] = reduceTermsOf(formula);
   const [rows, count] = [sizeOf(outer), sizeOf(parts)];
   const [rowPitch, partPitch] = direction === 'along' ? [count, 1] : [1, rows];
   const rowStrides = contiguous(outer).strides.map((stride) => stride * rowPitch);
-  const dtype = REGISTER_TYPE[formula[term.args[0]].dtype];
+  const dtype = packing ? term.dtype : REGISTER_TYPE[formula[term.args[0]].dtype];
   const dtypes = tracksPosition(term.op) ? [dtype, 'i32' as const] : [dtype];
   const buffers = dtypes.map((part) => writer.allocate(rows * count * BYTES[part]));
   const layout = { strides: [...rowStrides, ...parts.map(() => 0)], offset: 0 };
@@ -278,7 +286,7 @@ export function writeReduction(
   const keeps = isAlong && sizeOf(shape) >= MIN_SPECIALISED_POINTS;
   const kept = keeps ? keptRows(writer, reduction, orientation, options.threads) : [];
   const innerParts = parts.slice(outer.length);
-  const split = sizeOf(innerParts) > 1 ? splitRows(writer, reduction, innerParts, direction) : undefined;
+  const split = sizeOf(innerParts) > 1 ? splitRows(writer, reduction, innerParts, orientation) : undefined;
   const spec: LoopedSpec = { ...common, unroll, width, levels, kept, ...split?.spec };
   writer.launches.push(launchOf(reduceLooped, spec, options));
   if (split) writeReduction(writer, split.rest);

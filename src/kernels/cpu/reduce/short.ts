@@ -71,7 +71,7 @@ function finishRows(builder: Builder, spec: Bound<ReduceSpec>, cursor: Cursor): 
       const value = at.term(term.args[0], vector, known);
       return tracksPosition(term.op) ? [value, builder.constant('i32', place, vector.lanes)] : [value];
     });
-    row.set(position, mergeAll(reducerOf(builder, spec, term), partials).at(-1) as Value);
+    row.set(position, mergeAll({ ...reducerOf(builder, spec, term), ordered: spec.ordered }, partials).at(-1) as Value);
     row = cursor.hoisted(inner, vector, row);
     for (const { known } of points) for (const [at, value] of row) known.set(at, value);
   }

@@ -5,6 +5,7 @@ import type { Value } from '../../../ir/value.ts';
 import { encode, REGISTER_TYPE } from '../../../ops/storage.ts';
 import type { Bound, BufferSlot, FormulaSpec, LayoutSpec } from '../../launch.ts';
 import { identityOf, tracksPosition } from '../../reducer.ts';
+import { registerLanes } from '../access.ts';
 import type { Cursor, Vector } from '../cursor.ts';
 import type { AxisSpec } from '../tasks.ts';
 import type { Reducer } from './fold.ts';
@@ -25,6 +26,7 @@ export interface ReduceSpec {
   readonly vector: Vector & { readonly count?: undefined };
   /** What `argmax` and `argmin` report for each point. */
   readonly positions?: { readonly memory?: BufferSlot; readonly layout: LayoutSpec };
+  /** Whether the loops meet the positions in increasing order. */
   readonly ordered: boolean;
   /** The output; or, where tasks share a row, one buffer for each part of a partial result. */
   readonly outputs: readonly TrackSpec[];
@@ -41,13 +43,19 @@ export function reduceTerms({ formula }: Bound<ReduceSpec>): [number, ReduceTerm
   return formula.terms.flatMap((term, position) => (term.kind === 'reduce' ? [[position, term]] : []));
 }
 
+/** `first` is the first position, for a fold that meets its positions in order. */
 export function reducerOf(builder: Builder, spec: Bound<ReduceSpec>, { op, args }: ReduceTerm, first?: Value): Reducer {
   const { dtype } = spec.formula.terms[args[0]];
   const [worst, nowhere] = identityOf(op, dtype);
-  const value = builder.constant(REGISTER_TYPE[dtype], worst, spec.vector.lanes);
+  const onBytes = spec.vector.packing !== undefined;
+  const value = builder.constant(
+    REGISTER_TYPE[dtype],
+    onBytes && op === 'min' ? -1 : worst,
+    registerLanes(spec.vector),
+  );
   // Without a test for ties, a row that holds only the worst value never replaces the identity's position.
   const identity = tracksPosition(op) ? [value, first ?? builder.constant('i32', nowhere, value.lanes)] : [value];
-  return { op, identity, ordered: spec.ordered };
+  return { op, identity, ordered: first !== undefined, onBytes };
 }
 
 export function resultAt({ formula: { terms }, vector }: Bound<ReduceSpec>, { cursor, known }: Point): Value {
