@@ -24,7 +24,8 @@ function chipConditions(machine: Machine, seat: Seat, heldBefore: Map<Seat, numb
   const thermal = chip?.thermal ?? seat.device.network?.().worker.thermal ?? 'unknown';
   const card = machine.cards.find((other) => other === chip);
   const memory = card && valueIn(card.reading.memory);
-  if (!card || !memory) return { thermal, power };
+  // A device that claims much more than the card has, as an integrated one does, also draws on the host's memory.
+  if (!card || !memory || seat.device.info.memoryBytes > 1.25 * memory.totalBytes) return { thermal, power };
   const { seats } = card;
   const earlierBytes = seats.reduce((sum, other) => sum + (heldBefore.get(other) ?? 0), 0);
   const roomBytes = memory.freeBytes + Math.max(earlierBytes, heldBytes(seats));

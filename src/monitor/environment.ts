@@ -23,6 +23,7 @@ import {
 } from '../sensors/sensors.ts';
 import type { Chip } from './chip.ts';
 import type { Machine } from './machine.ts';
+import type { Sampler } from './sampler.ts';
 import { isHot, thresholdsOf } from './thermal.ts';
 
 type ChipState<Read> = Omit<Read, 'powerStates'> & {
@@ -48,6 +49,7 @@ interface Readings {
     readonly budgetWatts: Reading;
     readonly battery: Reading<Battery>;
   };
+  /** Each remote device's link, and its worker's load and heat. */
   readonly network: readonly (NetworkReading & { readonly device: string })[];
   readonly thermalStressed: boolean;
   readonly powerConstrained: boolean;
@@ -100,7 +102,16 @@ function stateOf<Read extends ChipReading>({ reading, thermal, seats }: Chip<Rea
   return { ...live, thermal, devices: seats.map(({ id }) => id) };
 }
 
-export function environmentOf(machine: Machine, { fleet, options }: Engine): Environment {
+export async function readEnvironment(engine: Engine, sampler: Sampler): Promise<Environment> {
+  const { fleet, options } = engine;
+  const remote = fleet.backendOf('remote');
+  // A failure to connect is kept as the backend's absence.
+  if (options.remote)
+    await engine.start().then(
+      () => remote.opening,
+      () => {},
+    );
+  const machine = await sampler.read();
   const { memory, ambientC, battery } = machine.host;
   const budgetWatts = orAbsent(options.powerBudgetWatts, 'powerBudgetWatts is not set');
   const environment = settle<Readings>({
@@ -115,6 +126,9 @@ export function environmentOf(machine: Machine, { fleet, options }: Engine): Env
     powerConstrained: machine.isPowerConstrained,
     health: healthOf(machine, budgetWatts),
   });
-  if (isPresent(machine.gpus)) return environment;
-  return { ...environment, unavailable: { ...environment.unavailable, gpus: machine.gpus.reason } };
+  const unavailable = { ...environment.unavailable };
+  if (!isPresent(machine.gpus)) unavailable.gpus = machine.gpus.reason;
+  if (environment.network.length === 0)
+    unavailable.network = options.remote ? (remote.absence ?? 'no worker is in use') : 'the remote option is not set';
+  return { ...environment, unavailable };
 }

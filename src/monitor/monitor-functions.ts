@@ -16,7 +16,7 @@ import { Ledger, type Stats } from './stats.ts';
 export interface MonitorFunctions {
   /** Opens every allowed device, and measures those with no recent profile, which takes a few seconds each. */
   devices(options?: ProfilingOptions): Promise<DeviceDescription[]>;
-  /** Load, heat and power now. It opens no device. */
+  /** Load, heat and power now. It opens devices only where `remote` is set, to reach the workers. */
   environment(): Promise<Environment>;
   stats(): Stats;
   /** Times the standard operations, or one of them, on every allowed device. */
@@ -89,8 +89,8 @@ export function monitorFunctions(runtime: Runtime, openSensors: OpenSensors): Mo
   }
 
   async function environment(): Promise<Environment> {
-    const [{ environmentOf }, opened] = await Promise.all([import('./environment.ts'), open()]);
-    return environmentOf(await opened.read(), engine);
+    const [{ readEnvironment }, opened] = await Promise.all([import('./environment.ts'), open()]);
+    return readEnvironment(engine, opened);
   }
 
   const stats = (): Stats => ledger.stats();

@@ -16,10 +16,14 @@ import {
 import type { Seat } from '../dispatch/seat.ts';
 import { unary } from '../graph/build/elementwise.ts';
 import { placeholder, planOf } from '../graph/placeholder.ts';
+import { type MonitorFunctions, monitorFunctions } from '../monitor/monitor-functions.ts';
 import type { Options } from '../runtime/options.ts';
 import { Runtime } from '../runtime/runtime.ts';
+import { openNodeSensors } from '../sensors/node.ts';
+import type { OpenSensors } from '../sensors/sensors.ts';
 import { Client, faultOf, type Respond } from './client.ts';
 import { Budget, type Limits } from './limits.ts';
+import { Thermometer } from './thermometer.ts';
 import { Workspace } from './workspace.ts';
 
 /** The time over which the load is averaged. */
@@ -49,22 +53,26 @@ export class Worker {
   readonly #tuned: Runtime;
   /** For clients that want the same bits every time. It opens no device until one does. */
   readonly #fixed: Runtime;
+  readonly #monitor: MonitorFunctions;
+  readonly #thermometer = new Thermometer(() => this.#monitor.environment());
   readonly #clients = new Map<string, Client>();
   #offer: Offer | undefined;
   #sweeper: NodeJS.Timeout | undefined;
   #load = { share: 0, at: 0 };
 
-  constructor(platform: Platform, options: Options, limits: Limits) {
+  constructor(platform: Platform, options: Options, limits: Limits, openSensors: OpenSensors = openNodeSensors) {
     this.#limits = limits;
     this.budget = new Budget(limits.memoryBytes);
     this.#tuned = new Runtime(platform, {}, options);
     this.#fixed = new Runtime(platform, {}, { ...options, deterministic: true });
+    this.#monitor = monitorFunctions(this.#tuned, openSensors);
   }
 
   /** Opens and measures every device. */
   async start(): Promise<Offer> {
     this.#offer = offerOf(await this.#tuned.engine.openAll(), this.#limits);
     this.#sweeper = setInterval(() => this.#expireLeases(), this.#limits.leaseMs / 4).unref();
+    void this.#thermometer.refresh();
     return this.#offer;
   }
 
@@ -86,7 +94,7 @@ export class Worker {
   async stop(): Promise<void> {
     clearInterval(this.#sweeper);
     for (const session of this.#clients.keys()) this.#dismiss(session);
-    await Promise.all([this.#tuned.engine.close(), this.#fixed.engine.close()]);
+    await Promise.all([this.#monitor.close(), this.#fixed.engine.close()]);
   }
 
   #answer(endpoint: Exclude<Endpoint, 'run'>, frame: Frame): Uint8Array {
@@ -138,6 +146,6 @@ export class Worker {
 
   #status(): NetworkReading['worker'] {
     const queued = [...this.#clients.values()].reduce((sum, { received, answered }) => sum + received - answered, 0);
-    return { load: this.#noteBusy(0), queued, thermal: 'unknown', celsius: null };
+    return { load: this.#noteBusy(0), queued, ...this.#thermometer.latest() };
   }
 }

@@ -40,7 +40,7 @@ async function findChannels(tree: Tree): Promise<Channel[]> {
 }
 
 /** Firmware marks an unused threshold with zero or less. */
-async function threshold(tree: Tree, path: string | undefined): Promise<Reading> {
+export async function threshold(tree: Tree, path: string | undefined): Promise<Reading> {
   const absent = new Absent('the kernel exposes no such threshold');
   return path ? derive(await tree.number(path, MILLI), (value) => (value > 0 ? value : absent)) : absent;
 }

@@ -4,11 +4,9 @@ import type { Sensors } from '../sensors.ts';
 import { openHeat } from './heat.ts';
 import { Load } from './load.ts';
 import { openBattery, openClock, openEnergy } from './power.ts';
-import { Tree } from './tree.ts';
+import type { Tree } from './tree.ts';
 
-/** `root` is the folder that holds `proc` and `sys`. */
-export async function openLinuxHost(root = ''): Promise<Sensors['readHost']> {
-  const tree = new Tree(root);
+export async function openLinuxHost(tree: Tree): Promise<Sensors['readHost']> {
   const load = new Load(tree);
   const readers = await Promise.all([openHeat(tree), openEnergy(tree), openClock(tree), openBattery(tree)]);
   const [readHeat, readEnergy, readClock, readBattery] = readers;
