@@ -8,6 +8,8 @@ import type { Objective } from './strategy.ts';
 
 /** A placement that would be better in the long run, and what stands in its way. */
 export interface Prospect {
+  /** Those of its own plan, which may be cut in another way. */
+  readonly grounds: Grounds;
   readonly assignment: readonly number[];
   /** What each evaluation loses by not taking it, and what taking it would cost once. */
   readonly regretMs: number;
@@ -18,7 +20,7 @@ export interface Prospect {
   readonly mover: number | undefined;
 }
 
-type Grounds = Pick<Decision, 'plan' | 'jobs' | 'offers' | 'problem' | 'objective'>;
+export type Grounds = Pick<Decision, 'plan' | 'jobs' | 'offers' | 'problem' | 'objective'>;
 
 /** Where each step of a plan runs, and the grounds. It holds no tensor, so results can keep it for `explain()`. */
 export class Decision {
@@ -80,4 +82,10 @@ export interface Agenda {
   leanJobs: readonly Job[] | undefined;
   /** By a hash of where the inputs are and how the result is wanted. */
   readonly decisions: Map<number, Decision>;
+  /** The same work in parts, by how it is cut; `undefined` where it cannot be cut that way. */
+  cuts: Map<string, Agenda | undefined> | undefined;
+}
+
+export function agendaOf(plan: Plan): Agenda {
+  return { plan, jobs: undefined, leanJobs: undefined, decisions: new Map(), cuts: undefined };
 }

@@ -17,13 +17,14 @@ import type { Storage } from '../memory/storage.ts';
 import { type Binding, Job } from '../tune/binding.ts';
 import type { Knowledge } from '../tune/knowledge.ts';
 import { rooflineMs } from '../tune/profile.ts';
+import { choose } from './choice.ts';
 import { type Conditions, UNKNOWN_CONDITIONS } from './conditions.ts';
+import { cutsOf } from './cuts.ts';
 import { type Agenda, Decision, type Prospect } from './decision.ts';
 import type { Backend, Fleet } from './fleet.ts';
-import { backendOffer, isLasting, NO_ROOM, type Offer, problemOf, type Situation, seatOffer } from './offers.ts';
-import { outcomeOf, place, scoreFor } from './placement.ts';
+import { backendOffer, isLasting, NO_ROOM, type Offer, type Situation, seatOffer } from './offers.ts';
 import type { Seat } from './seat.ts';
-import { DEEP_QUEUE, objectiveOf, type Strategy } from './strategy.ts';
+import { DEEP_QUEUE, type Objective, objectiveOf, type Strategy } from './strategy.ts';
 
 export interface DispatchOptions {
   readonly devices?: readonly string[];
@@ -46,8 +47,6 @@ export interface Demand {
 const WORK_PER_DECISION = 300;
 const MAX_DECISIONS_PER_PLAN = 32;
 const MAX_JOBS = 4096;
-/** A smaller gain is within the noise of the predictions. */
-const LEAST_GAIN = 0.03;
 
 export class Dispatcher {
   options: DispatchOptions = {};
@@ -153,7 +152,7 @@ export class Dispatcher {
       hash += 4 * (typeof strategy === 'string' ? codeOfWord(strategy) : hashOfText(JSON.stringify(strategy)));
     for (let index = 0; index < leaves.length; index++) {
       const storage = nodes[leaves[index]].stored as Storage;
-      let place = (isLasting(storage) ? 1 : 0) + (storage.own ? 2 : 0);
+      let place = (isLasting(storage) ? 1 : 0) + (storage.own ? 2 : 0) + (storage.slices ? 1 << 28 : 0);
       if (storage.residence)
         for (const { block, form } of storage.residence.copies) if (form === undefined) place += block.space.code;
       hash = Math.imul(hash ^ (hash >>> 15) ^ place, 0x2c1b3c6d) + 1;
@@ -162,10 +161,10 @@ export class Dispatcher {
   }
 
   #payRent(decision: Decision, prospect: Prospect, nodes: readonly Node[]): Decision {
-    const { backend, regretMs, priceMs, assignment } = prospect;
+    const { backend, regretMs, priceMs, grounds, assignment } = prospect;
     if (backend) {
       backend.rentMs += regretMs;
-      const { openMs } = (decision.offers.find((offer) => offer.backend === backend) as Offer).profile;
+      const { openMs } = (grounds.offers.find((offer) => offer.backend === backend) as Offer).profile;
       if (backend.rentMs >= openMs) void this.#fleet.open(backend);
     }
     const mover = prospect.mover === undefined ? undefined : (nodes[prospect.mover].stored as Storage);
@@ -175,7 +174,7 @@ export class Dispatcher {
 
     decision.rentMs = decision.remainingRuns = 0;
     if (mover) mover.rentMs = 0;
-    const bought = new Decision(decision, assignment);
+    const bought = new Decision(grounds, assignment);
     bought.isBought = true;
     return bought;
   }
@@ -187,53 +186,45 @@ export class Dispatcher {
   }
 
   *#weigh(agenda: Agenda, leaves: readonly Storage[], demand: Demand): Generator<void, Decision> {
-    const { plan } = agenda;
-    const { strategy = 'auto', deterministic = false, powerBudgetWatts = Infinity } = this.options;
+    const { strategy = 'auto', deterministic } = this.options;
     const objective = objectiveOf(demand.strategy ?? strategy, this.#conditions, this.queueDepth >= DEEP_QUEUE);
-    const list = objective.memory >= 0.5 ? 'leanJobs' : 'jobs';
+    const whole = yield* this.#survey(agenda, leaves, demand, objective);
+    const surveys = [whole];
+    // How work is cut follows predictions, and may change the order of summation.
+    for (const cut of deterministic ? [] : cutsOf(agenda, whole))
+      surveys.push(yield* this.#survey(cut, leaves, demand, objective));
+    const feasible = surveys.filter(({ takers }) => takers.every((able) => able.length > 0));
+    if (feasible.length === 0) throw unplaceable(whole);
+    return yield* choose(feasible, objective);
+  }
+
+  *#survey(
+    agenda: Agenda,
+    leaves: readonly Storage[],
+    demand: Demand,
+    { memory }: Objective,
+  ): Generator<void, Situation> {
+    const { plan } = agenda;
+    const { deterministic = false, powerBudgetWatts: budgetWatts = Infinity } = this.options;
+    const list = memory >= 0.5 ? 'leanJobs' : 'jobs';
     agenda[list] ??= plan.steps.map(({ step, ops }) => this.jobOf(list === 'jobs' ? step : withReuse(step, []), ops));
     const jobs = agenda[list];
 
     const offers: Offer[] = [];
     for (const seat of this.#seatsFor(plan, demand)) {
-      const bindings: Binding[] = [];
-      for (const job of jobs) {
-        bindings.push(job.on(seat, !deterministic));
+      const distinct = new Map<Job, Binding>();
+      for (const job of new Set(jobs)) {
+        distinct.set(job, job.on(seat, !deterministic));
         yield;
       }
+      const bindings = jobs.map((job) => distinct.get(job) as Binding);
       offers.push(seatOffer(seat, plan, bindings, deterministic ? UNKNOWN_CONDITIONS : this.#conditions));
     }
     const isStuck = plan.steps.some((_, step) => this.#takersOf(plan, offers, step).length === 0);
-    for (const backend of this.#prospectiveBackends(offers, isStuck))
+    for (const backend of plan.parts ? [] : this.#prospectiveBackends(offers, isStuck))
       offers.push(backendOffer(backend, jobs, this.#knowledge, this.#conditions));
     const takers = plan.steps.map((_, step) => this.#takersOf(plan, offers, step));
-    const stuck = takers.findIndex((able) => able.length === 0);
-    if (stuck >= 0) throw unplaceable(jobs[stuck], offers, stuck);
-
-    const situation: Situation = {
-      plan,
-      offers,
-      takers,
-      leaves,
-      readsBack: demand.readsBack,
-      budgetWatts: powerBudgetWatts,
-    };
-
-    const [now, later] = [problemOf(situation, false), problemOf(situation, true)];
-
-    const score = scoreFor(later, objective);
-    const assignment = yield* place(now, score);
-    const decision = new Decision({ plan, jobs, offers, problem: now, objective }, assignment);
-
-    const ideal = yield* place(later, score);
-    const steadyMs = score(outcomeOf(later, assignment));
-    const regretMs = steadyMs - score(outcomeOf(later, ideal));
-    if (regretMs > LEAST_GAIN * steadyMs) {
-      const priceMs = score(outcomeOf(now, ideal)) - score(decision.outcome);
-      const backend = ideal.map((offer) => offers[offer].backend).find((closed) => closed);
-      decision.prospect = { assignment: ideal, regretMs, priceMs, backend, mover: moverOf(situation, ideal) };
-    }
-    return decision;
+    return { plan, jobs, offers, takers, leaves, readsBack: demand.readsBack, budgetWatts };
   }
 
   #seatsFor({ sketches }: Plan, { excluded }: Demand): Seat[] {
@@ -273,17 +264,9 @@ export class Dispatcher {
   }
 }
 
-function moverOf({ plan, offers, leaves }: Situation, assignment: readonly number[]): number | undefined {
-  const moves = (storage: Storage, leaf: number): boolean =>
-    plan.steps.some(({ inputs }, step) => {
-      const { seat } = offers[assignment[step]];
-      return inputs.includes(leaf) && !(seat && storage.bufferOn(seat.space));
-    });
-  const moved = plan.leaves.filter((leaf, index) => leaves[index].uses > 0 && moves(leaves[index], leaf));
-  return moved.sort((a, b) => plan.bytes[b] - plan.bytes[a])[0];
-}
-
-function unplaceable({ ops, workload }: Job, offers: readonly Offer[], step: number): Error {
+function unplaceable({ jobs, offers, takers }: Situation): Error {
+  const step = takers.findIndex((able) => able.length === 0);
+  const { ops, workload } = jobs[step];
   const causes = offers.map(({ id, quotes }) => `${id}: ${quotes[step].refusal ?? 'not allowed'}`).join('; ');
   if (offers.some(({ quotes }) => quotes[step].refusal === NO_ROOM)) {
     return new OutOfMemoryError(

@@ -1,4 +1,5 @@
 /** Says, in figures and words, why each step went where it did. */
+import type { Plan } from '../graph/plan.ts';
 import { candidateName } from '../kernels/program.ts';
 import type { Prediction } from '../tune/model.ts';
 import { performanceOf, type StepPerformance } from '../tune/performance.ts';
@@ -93,9 +94,17 @@ function reasonOf(
   const goal = objective.time === 1 ? 'soonest' : 'best';
   const note = offers.find((offer) => offer.id === rival.device)?.notes.join(', ');
   const comparison = `${goal} for ${objective.description}: ${formatMs(outcome.ms)} in all, against ${formatMs(Number(rival.totalMs))} on ${rival.device}${note ? ` (${note})` : ''}`;
-  if (!prospect || prospect.assignment[step] === assignment[step]) return comparison;
-  const better = offers[prospect.assignment[step]].id;
+  if (!prospect) return comparison;
+  const isSamePlan = prospect.grounds.plan === plan;
+  if (isSamePlan && prospect.assignment[step] === assignment[step]) return comparison;
+  const sites = new Set(isSamePlan ? [prospect.assignment[step]] : prospect.assignment);
+  const better = [...sites].map((site) => prospect.grounds.offers[site].id).join(' with ');
   return `${comparison}; ${better} would save ${formatMs(prospect.regretMs)} a call, and takes over once that repays ${formatMs(prospect.priceMs)}`;
+}
+
+function partOf({ steps, isTiled }: Plan, step: number): string {
+  const { share } = steps[step];
+  return share ? `${isTiled ? 'a tile, to fit in memory' : `part ${share.index + 1} of ${share.ways}`}; ` : '';
 }
 
 function explainStep(
@@ -124,7 +133,7 @@ function explainStep(
     predictedJoules: joulesOf(offer, step),
     energyBasis: offer.power.isMeasured ? 'counter' : 'estimate',
     predictedBytes: extras.reduce((sum, bytes) => sum + bytes, workload.memoryBytes),
-    reason: reasonOf(decision, step, alternatives, isDeterministic),
+    reason: partOf(decision.plan, step) + reasonOf(decision, step, alternatives, isDeterministic),
     alternatives,
     workload: { ...workload, cacheFit: cacheFitOf(offer, workload.bytes) },
     performance: binding ? performanceOf(binding) : null,

@@ -1,5 +1,6 @@
 /** Gathers what each device, open or not, would charge for a plan, as the plain data that placement works on. */
 import type { Plan } from '../graph/plan.ts';
+import { keptSlice } from '../memory/parts.ts';
 import type { Storage } from '../memory/storage.ts';
 import { type Binding, type Job, OVERHEAD_MS } from '../tune/binding.ts';
 import type { Knowledge } from '../tune/knowledge.ts';
@@ -39,6 +40,8 @@ export interface Offer {
   readonly notes: readonly string[];
   /** Why it is used only for steps that nothing else can take. */
   readonly avoidance: string | undefined;
+  /** The most memory that a step may need. */
+  readonly roomBytes: number;
   /** By step. */
   readonly quotes: readonly Quote[];
 }
@@ -49,23 +52,25 @@ export function predictionOf({ seat, profile, quotes }: Offer, step: number): Pr
   return { ms, intervalMs: null, confidence: 0, basis: profile.source === 'estimate' ? 'estimate' : 'regression' };
 }
 
-function refusalOf(seat: Seat, binding: Binding, bytes: readonly number[], freeBytes: number): string | undefined {
+function refusalOf(seat: Seat, binding: Binding, bytes: readonly number[], roomBytes: number): string | undefined {
   if (!binding.candidate) return 'it has no kernel for this step';
-  const { space, device } = seat;
-  // The host's limit is enforced when memory is asked for, since everything passes through it.
-  if (!space.device) return undefined;
-  if (Math.max(...bytes) > device.info.maxBufferBytes) return NO_ROOM;
-  const room = Math.min(space.limitBytes, freeBytes + space.usedBytes + space.pooledBytes);
-  return binding.job.workload.memoryBytes > room ? NO_ROOM : undefined;
+  if (seat.space.device && Math.max(...bytes) > seat.device.info.maxBufferBytes) return NO_ROOM;
+  return binding.job.workload.memoryBytes > roomBytes ? NO_ROOM : undefined;
+}
+
+/** The host's limit is enforced when memory is asked for, since everything passes through it. */
+function roomOn({ space }: Seat, freeBytes: number): number {
+  return space.device ? Math.min(space.limitBytes, freeBytes + space.usedBytes + space.pooledBytes) : Infinity;
 }
 
 export function seatOffer(seat: Seat, plan: Plan, bindings: readonly Binding[], conditions: Conditions): Offer {
   const { info } = seat.device;
   const chip = conditions.chips[info.id];
+  const roomBytes = roomOn(seat, chip?.freeBytes ?? Infinity);
   const quotes = bindings.map((binding, step): Quote => {
     const { inputs, output } = plan.steps[step];
     const bytes = [output, ...inputs].map((buffer) => plan.bytes[buffer]);
-    const refusal = refusalOf(seat, binding, bytes, chip?.freeBytes ?? Infinity);
+    const refusal = refusalOf(seat, binding, bytes, roomBytes);
     return { binding, ms: binding.expectedMs, effort: binding.effort, refusal };
   });
   const [isWarm, isContended] = [chip?.thermal === 'elevated', seat.contentionMs > 0];
@@ -78,6 +83,7 @@ export function seatOffer(seat: Seat, plan: Plan, bindings: readonly Binding[], 
     handicap: (isWarm ? ELEVATED_PENALTY : 1) * (isContended ? CONTENDED_SLOWDOWN : 1),
     notes: [...(isWarm ? ['running warm'] : []), ...(isContended ? ['busy with another process'] : [])],
     avoidance: isQuarantined ? 'it failed recently' : chip?.thermal === 'critical' ? 'it is too hot' : undefined,
+    roomBytes,
     quotes,
   };
 }
@@ -96,11 +102,13 @@ export function backendOffer(
     return { binding: undefined, ms, effort: effortOf(profile, workload, ms), refusal: undefined };
   });
   const power = powerOf(undefined, profile, conditions);
-  return { id: backend.kind, backend, profile, power, handicap: 1, notes: ['not open'], avoidance: undefined, quotes };
+  const standing = { handicap: 1, notes: ['not open'], avoidance: undefined, roomBytes: Infinity };
+  return { id: backend.kind, backend, profile, power, ...standing, quotes };
 }
 
 export interface Situation {
   readonly plan: Plan;
+  readonly jobs: readonly Job[];
   readonly offers: readonly Offer[];
   /** By step: the offers that may take it. */
   readonly takers: readonly (readonly number[])[];
@@ -144,15 +152,22 @@ export function problemOf(
   );
 
   const resident = plan.bytes.map(() => 0);
-  leaves.forEach((storage, leaf) => {
+  const memoriesOf = (storage: Storage): number => {
     const isOnHost = storage.own !== undefined || storage.residence?.copies.some(({ block }) => !block.space.device);
     const held = offers.reduce(
       (mask, { seat }, index) => (seat && storage.bufferOn(seat.space) ? mask | sites[index].memory : mask),
       0,
     );
-    resident[plan.leaves[leaf]] =
-      inTheLongRun && isLasting(storage) ? -1 : held | (isOnHost || held === 0 ? HOST_MEMORY : 0);
+    return held | (isOnHost || held === 0 ? HOST_MEMORY : 0);
+  };
+  leaves.forEach((storage, leaf) => {
+    resident[plan.leaves[leaf]] = inTheLongRun && isLasting(storage) ? -1 : memoriesOf(storage);
   });
+  for (const [buffer, { whole, region, isSlice }] of plan.isTiled ? [] : (plan.parts ?? [])) {
+    const leaf = isSlice ? leaves[plan.leaves.indexOf(whole)] : undefined;
+    const kept = keptSlice(leaf, region);
+    resident[buffer] = inTheLongRun && leaf?.uses ? -1 : kept ? memoriesOf(kept) : 0;
+  }
 
   const roots = plan.results.filter(({ node }) => plan.sketches[node].isRoot);
   const idleWatts = offers.reduce(
@@ -165,6 +180,7 @@ export function problemOf(
   );
   const host = offers.find((_, index) => sites[index].memory === HOST_MEMORY);
   const joulesPerByte = host ? (host.power.busyWatts - host.power.idleWatts) / host.profile.upload.bytesPerSecond : 0;
-  const { steps, bytes } = plan;
-  return { sites, steps, runMs, runWatts, bytes, resident, readBack, joulesPerByte, idleWatts, budgetWatts };
+  const { steps, bytes, parts, isTiled } = plan;
+  const energy = { runWatts, joulesPerByte, idleWatts, budgetWatts };
+  return { sites, steps, runMs, bytes, parts, isTiled, resident, readBack, ...energy };
 }

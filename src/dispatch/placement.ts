@@ -5,6 +5,8 @@
  * time that it is needed on the other side. The search keeps, for each site, the best schedule so far that ends there.
  */
 import type { Link } from '../devices/device.ts';
+import { wholesOf } from '../graph/cut-plan.ts';
+import type { Plan, PlannedStep } from '../graph/plan.ts';
 import { transferMs } from '../tune/profile.ts';
 import type { Objective } from './strategy.ts';
 
@@ -25,7 +27,7 @@ export const HOST_MEMORY = 1;
 
 export interface Problem {
   readonly sites: readonly Site[];
-  readonly steps: readonly { readonly inputs: readonly number[]; readonly output: number }[];
+  readonly steps: readonly Pick<PlannedStep, 'inputs' | 'output' | 'share'>[];
   /** By step and site; infinite where the site cannot run the step. */
   readonly runMs: readonly (readonly number[])[];
   /** Likewise: what the site draws meanwhile, over its idle draw. */
@@ -33,6 +35,9 @@ export interface Problem {
   /** By buffer: its size, and the memories that hold it at the start. */
   readonly bytes: readonly number[];
   readonly resident: readonly number[];
+  /** Slices are taken on the host, and pieces are joined there. */
+  readonly parts?: Plan['parts'];
+  readonly isTiled?: boolean;
   /** Buffers that have to reach the host. */
   readonly readBack: readonly number[];
   /** What the host spends on staging a transfer. */
@@ -59,6 +64,8 @@ export interface Outcome {
 export const LEAST_DUTY = 0.05;
 /** Parallel work is not free: it competes for the host's thread and memory. */
 const BUSY_SHARE = 0.1;
+/** An estimate of one thread gathering or scattering the rows of a part. */
+const STRIDED_BYTES_PER_MS = 4e6;
 
 class Schedule {
   readonly #problem: Problem;
@@ -66,7 +73,8 @@ class Schedule {
   readonly #resident: number[];
   readonly #readyAt: number[];
   readonly assignment: number[];
-  #tally = { endMs: 0, busyMs: 0, transferMs: 0, workJoules: 0, bytes: 0 };
+  /** `upload` and `download` are when the host is next free for one, which all sites share. */
+  #tally = { endMs: 0, busyMs: 0, transferMs: 0, workJoules: 0, bytes: 0, upload: 0, download: 0 };
 
   constructor(problem: Problem, from?: Schedule) {
     this.#problem = problem;
@@ -78,7 +86,7 @@ class Schedule {
   }
 
   run(site: number): this {
-    const { sites, steps, runMs, runWatts, bytes } = this.#problem;
+    const { sites, steps, runMs, runWatts, bytes, parts, isTiled } = this.#problem;
     const step = this.assignment.push(site) - 1;
     const { inputs, output } = steps[step];
     let start = 0;
@@ -87,6 +95,14 @@ class Schedule {
     this.#resident[output] = sites[site].memory;
     this.#tally.workJoules += (runWatts[step][site] * runMs[step][site]) / 1000;
     this.#tally.bytes += bytes[output];
+    if (!parts) return this;
+    for (const input of isTiled ? inputs : []) if (parts.get(input)?.isSlice) this.#resident[input] = HOST_MEMORY;
+    const wholes = wholesOf(this.#problem, output);
+    const joinedAt = wholes.length > 0 ? this.#copyPart(output, this.#bring(output, undefined)) : 0;
+    for (const whole of wholes) {
+      this.#readyAt[whole] = Math.max(this.#readyAt[whole], joinedAt);
+      this.#resident[whole] = HOST_MEMORY;
+    }
     return this;
   }
 
@@ -112,21 +128,38 @@ class Schedule {
     return end;
   }
 
+  /** When the host has taken a slice or placed a piece. A contiguous one needs no copy of its own. */
+  #copyPart(buffer: number, earliest: number): number {
+    const { parts, bytes } = this.#problem;
+    const part = parts?.get(buffer);
+    if (!part || part.region.pitch === bytes[part.whole]) return earliest;
+    const ms = bytes[buffer] / STRIDED_BYTES_PER_MS;
+    this.#tally.busyMs += ms;
+    this.#tally.endMs = Math.max(this.#tally.endMs, earliest + ms);
+    return earliest + ms;
+  }
+
   /** When the buffer is on the site, or on the host if there is none. */
   #bring(buffer: number, site: Site | undefined): number {
     const memory = site?.memory ?? HOST_MEMORY;
+    const part = this.#resident[buffer] === 0 ? this.#problem.parts?.get(buffer) : undefined;
+    if (part) {
+      this.#readyAt[buffer] = this.#copyPart(buffer, this.#bring(part.whole, undefined));
+      this.#resident[buffer] = HOST_MEMORY;
+    }
     const holders = this.#resident[buffer];
     if (holders & memory) return this.#readyAt[buffer];
     const source = holders & HOST_MEMORY ? undefined : this.#problem.sites.find((other) => holders & other.memory);
-    if (source) this.#move(buffer, source, source.download, HOST_MEMORY);
-    if (site && memory !== HOST_MEMORY) this.#move(buffer, site, site.upload, memory);
+    if (source) this.#move(buffer, source, 'download', HOST_MEMORY);
+    if (site && memory !== HOST_MEMORY) this.#move(buffer, site, 'upload', memory);
     return this.#readyAt[buffer];
   }
 
-  #move(buffer: number, site: Site, link: Link, memory: number): void {
+  #move(buffer: number, site: Site, way: 'upload' | 'download', memory: number): void {
     const bytes = this.#problem.bytes[buffer];
-    const ms = transferMs(link, bytes);
-    this.#readyAt[buffer] = this.#occupy(site, this.#readyAt[buffer], ms);
+    const ms = transferMs(site[way], bytes);
+    this.#tally[way] = this.#occupy(site, Math.max(this.#readyAt[buffer], this.#tally[way]), ms);
+    this.#readyAt[buffer] = this.#tally[way];
     this.#resident[buffer] |= memory;
     this.#tally.transferMs += ms;
     this.#tally.workJoules += bytes * this.#problem.joulesPerByte;
@@ -164,10 +197,26 @@ function best(schedules: readonly Schedule[], score: Score): Schedule {
   return schedules[Math.max(0, scores.indexOf(Math.min(...scores)))];
 }
 
+/** Each part of a cut plan stays on one site through its steps: the one that leaves the best schedule so far. */
+function* placeParts(problem: Problem, score: Score): Generator<void, number[]> {
+  const { sites, steps } = problem;
+  const choices = sites.map((_, site) => allOn(problem, site));
+  let schedule = new Schedule(problem);
+  for (let first = 0, end = 1; first < steps.length; first = end++) {
+    while (steps[first].share && steps[end]?.share === steps[first].share) end++;
+    const extend = (choice: number[]): Schedule =>
+      choice.slice(first, end).reduce((longer, site) => longer.run(site), new Schedule(problem, schedule));
+    schedule = best(choices.map(extend), score);
+    yield;
+  }
+  return schedule.assignment;
+}
+
 /** Every step must have a site that can run it. Yields between steps. */
 export function* place(problem: Problem, score: Score): Generator<void, number[]> {
   const { sites, runMs } = problem;
   if (sites.length === 1) return runMs.map(() => 0);
+  if (problem.parts) return yield* placeParts(problem, score);
   let beam = [new Schedule(problem)];
   for (const times of runMs) {
     const able = [...sites.keys()].filter((site) => Number.isFinite(times[site]));

@@ -14,6 +14,22 @@ export interface PlannedStep extends Lowered {
   readonly pin: string | undefined;
   /** A `take` whose indices have to be checked against this axis before it runs. */
   readonly indexed: { readonly shape: Shape; readonly axis: number } | undefined;
+  /** For a part of a step. Neighbours that work on the same part have the same object. */
+  readonly share?: { readonly index: number; readonly ways: number };
+}
+
+/** The bytes from `start` to `end` in each row of a buffer, whose rows are `pitch` bytes long. */
+export interface Region {
+  readonly pitch: number;
+  readonly start: number;
+  readonly end: number;
+}
+
+/** A buffer that holds a region of another: a slice that is taken from it, or else a piece that goes into it. */
+export interface Part {
+  readonly whole: number;
+  readonly region: Region;
+  readonly isSlice: boolean;
 }
 
 export interface Plan {
@@ -27,6 +43,10 @@ export interface Plan {
   readonly bytes: readonly number[];
   readonly readers: readonly number[];
   readonly sketches: readonly Sketch[];
+  /** Where steps were cut: by buffer, and these are numbered on from the nodes. */
+  readonly parts?: ReadonlyMap<number, Part>;
+  /** Its slices take turns in a device's memory, so none is worth keeping. */
+  readonly isTiled?: boolean;
 }
 
 function membersOf({ members, attention }: Fusion): number[] {

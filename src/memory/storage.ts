@@ -90,6 +90,8 @@ export class Storage implements Stored {
   indexRange: readonly [number, number] | undefined = undefined;
   /** The time that evaluations have lost because it was not on a better device. */
   rentMs = 0;
+  /** Regions of it that parts of steps have used, which it retains. */
+  slices: Map<string, Storage> | undefined = undefined;
   #owners = 0;
 
   constructor(byteLength: number, own: HostBuffer | undefined) {
@@ -110,6 +112,7 @@ export class Storage implements Stored {
     if (--this.#owners > 0) return;
     const { ownBlock } = this;
     this.own = this.ownBlock = undefined;
+    if (this.slices !== undefined) for (const slice of this.slices.values()) slice.release();
     this.residence?.free();
     ownBlock?.space.charge(ownBlock.capacity);
     ownBlock?.space.release(ownBlock);

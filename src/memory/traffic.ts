@@ -5,7 +5,7 @@ import type { Device } from '../devices/device.ts';
 import type { Block } from './space.ts';
 
 /** About a millisecond of copying into untouched pages. */
-const COPY_CHUNK_BYTES = 2 ** 20;
+export const COPY_CHUNK_BYTES = 2 ** 20;
 
 const culprits = new WeakMap<object, Device>();
 

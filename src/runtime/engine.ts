@@ -1,7 +1,7 @@
 /** Takes pending nodes to values: trace, plan, place, run, and on a device's failure, run again elsewhere. */
 import { DeviceUnavailableError } from '../core/errors.ts';
 import { type Awaitable, andThen, isSliceSpent, nextTurn, paced } from '../core/pacing.ts';
-import type { Agenda, Decision } from '../dispatch/decision.ts';
+import { type Agenda, agendaOf, type Decision } from '../dispatch/decision.ts';
 import type { Seat } from '../dispatch/seat.ts';
 import { keepingAlive, type Node } from '../graph/node.ts';
 import { makePlan } from '../graph/plan.ts';
@@ -179,7 +179,7 @@ export class Engine extends Installation {
     return (
       structure.plan ??
       andThen(paced(makePlan(sketches, this.options.precision ?? 'full')), (plan) => {
-        const agenda: Agenda = { plan, jobs: undefined, leanJobs: undefined, decisions: new Map() };
+        const agenda = agendaOf(plan);
         if (structure.sketches === sketches) structure.plan = agenda;
         return agenda;
       })

@@ -6,11 +6,13 @@ import type { HostBuffer } from '../core/host-buffer.ts';
 import { type Awaitable, andThen, attempt, inSequence, nextTurn, pace } from '../core/pacing.ts';
 import type { DeviceBuffer } from '../devices/device.ts';
 import type { Decision } from '../dispatch/decision.ts';
+import { sourceOf, wholesOf } from '../graph/cut-plan.ts';
 import type { Node } from '../graph/node.ts';
 import type { PlannedStep } from '../graph/plan.ts';
 import { TINY_BYTES } from '../memory/memory.ts';
 import { Storage } from '../memory/storage.ts';
 import type { Binding } from '../tune/binding.ts';
+import { Assembly } from './assembly.ts';
 import type { Engine } from './engine.ts';
 import { checkIndices, holding, launch } from './launching.ts';
 import type { Request } from './request.ts';
@@ -66,7 +68,8 @@ export class Execution {
   }
 
   run(): Awaitable<void> {
-    const ran = this.decision.seats.length > 1 ? this.#runInLanes() : this.#runFrom(0);
+    const { seats, plan } = this.decision;
+    const ran = seats.length > 1 || plan.parts ? this.#runInLanes() : this.#runFrom(0);
     return ran === undefined ? this.#conclude() : ran.then(() => this.#conclude());
   }
 
@@ -117,20 +120,24 @@ export class Execution {
   async #runInLanes(): Promise<void> {
     const { plan, bindings } = this.decision;
     const lanes = new Map<object, Promise<void>>();
-    const made = new Map<number, Promise<void>>();
+    const made = new Map<number, Promise<unknown>>();
     // Queues that only take orders are fed before the host starts on work of its own.
     const hostTurn = Promise.resolve().then();
+    const assembly = new Assembly(this.#engine.memory, plan, this.#buffers, (buffer) => this.#letGo(buffer));
     plan.steps.forEach(({ inputs, output }, index) => {
       const { station } = bindings[index];
       const before = [
         lanes.get(station) ?? (station.device.info.chip === 'host' ? hostTurn : undefined),
-        ...inputs.map((input) => made.get(input)),
+        ...inputs.map((input) => made.get(sourceOf(plan, input))),
       ];
       const done = Promise.all(before)
         .then(() => pace())
-        .then(() => this.#runStep(index));
+        .then(() => assembly.slice(inputs))
+        .then(() => this.#runStep(index))
+        .then(() => assembly.conclude(plan.steps[index], station.space));
       lanes.set(station, done);
       made.set(output, done);
+      for (const whole of wholesOf(plan, output)) made.set(whole, Promise.all([made.get(whole), done]));
     });
     // Buffers may be released only once nothing is running.
     const failure = (await Promise.allSettled(made.values())).find((result) => result.status === 'rejected');
@@ -214,16 +221,17 @@ export class Execution {
 
   #consume({ inputs, operands }: PlannedStep): undefined {
     for (let index = 0; index < operands.length; index++) {
-      const node = inputs[operands[index]];
-      this.#engine.noteOperand(this.#buffers[node] as Storage, this.#nodes[node]);
+      const node = sourceOf(this.decision.plan, inputs[operands[index]]);
+      if (node < this.#nodes.length) this.#engine.noteOperand(this.#buffers[node] as Storage, this.#nodes[node]);
     }
-    for (let index = 0; index < inputs.length; index++) {
-      const input = inputs[index];
-      if (--this.#readers[input] > 0) continue;
-      this.#buffers[input]?.release();
-      this.#buffers[input] = undefined;
-    }
+    for (let index = 0; index < inputs.length; index++) this.#letGo(inputs[index]);
     return undefined;
+  }
+
+  #letGo(buffer: number): void {
+    if (--this.#readers[buffer] > 0) return;
+    this.#buffers[buffer]?.release();
+    this.#buffers[buffer] = undefined;
   }
 
   #conclude(): Awaitable<void> {

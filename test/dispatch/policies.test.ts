@@ -158,9 +158,13 @@ describe('trouble', () => {
     await expect(run(() => matrix(4).relu())).rejects.toMatchObject({ code: 'DEVICE' });
   });
 
-  it('keeps work that does not fit off a full device', async () => {
-    const { api, repeat, product } = await withCardInUse();
-    api.configure({ memoryLimit: { 'cuda:0': 2 ** 20 } });
+  it('tiles work for a full device, or moves it where the tiles would cost too much', async () => {
+    const { api, repeat, product, runtime } = await withCardInUse();
+    api.configure({ memoryLimit: { 'cuda:0': 2.5 * 2 ** 20 } });
+    expect((await api.plan(product())).steps[0].reason).toContain('a tile, to fit in memory');
+    expect((await repeat(2, product)).at(-1)).toContain('cuda:0');
+    expect(runtime.engine.fleet.find('cuda').space.usedBytes).toBeLessThanOrEqual(2.5 * 2 ** 20);
+    api.configure({ memoryLimit: { 'cuda:0': 2 ** 14 } });
     expect(await repeat(2, product)).toEqual(['cpu', 'cpu']);
   });
 

@@ -10,6 +10,7 @@ import { randomStream } from '../conformance/inputs.ts';
 
 const HOST = { id: 'cpu', gflops: 100, gbps: 20, launchMs: 0.0002, linkGbps: 20, waitMs: 0, openMs: 1 };
 const CARD = { id: 'cuda:0', gflops: 10_000, gbps: 1000, launchMs: 0.004, linkGbps: 10, waitMs: 0.015, openMs: 400 };
+const WORKER = { gflops: 100, gbps: 20, launchMs: 0.01, linkGbps: 1, waitMs: 0.2 };
 
 export function useFakeClock() {
   beforeEach(() => void vi.useFakeTimers({ toFake: ['performance', 'setTimeout', 'clearTimeout'] }));
@@ -63,6 +64,7 @@ function simulatedDevice(traits) {
 export function simulate({
   host: hostTraits = {},
   card: cardTraits = {},
+  workers: workerTraits = [],
   ...options
 }: Record<string, object | null | string | number | boolean> = {}) {
   const host: Record<string, unknown> = { ...HOST, ...(hostTraits as object) };
@@ -74,6 +76,8 @@ export function simulate({
     return [simulatedDevice(traits)];
   };
   const backends = cardTraits ? { cpu: opener(host), cuda: opener(card) } : { cpu: opener(host) };
+  const workers = (workerTraits as object[]).map((traits, index) => ({ ...WORKER, id: `remote:${index}`, ...traits }));
+  if (workers.length > 0) backends.remote = () => workers.map(simulatedDevice);
   const runtime = new Runtime({ ...nodePlatform, mayHave: undefined, backends }, {}, { tuning: 'off', ...options });
   const api = runtimeFunctions(runtime);
   const matrix = (rows: number, columns = rows) =>
@@ -112,5 +116,5 @@ export function simulate({
       ...conditions,
     };
   };
-  return { api, runtime, host, card, opened, matrix, run, repeat, sense, spend };
+  return { api, runtime, host, card, workers, opened, matrix, run, repeat, sense, spend };
 }
