@@ -3,7 +3,7 @@ import { BYTES } from '../../core/dtype.ts';
 import { contiguous } from '../../core/layout.ts';
 import { ceilDivide, type Shape, sizeOf } from '../../core/shape.ts';
 import type { MapStep, Piece, View } from '../../graph/step.ts';
-import { type Bound, type BufferSlot, size, type ValueSlot } from '../launch.ts';
+import { type Bound, type BufferSlot, outputBuffer, size, type ValueSlot } from '../launch.ts';
 import type { Launch, Program, Recipe } from '../program.ts';
 import type { GpuTarget } from '../target.ts';
 import { type EpilogueSpec, epilogueSpec, resultAt, widestLanes } from './epilogue.ts';
@@ -26,6 +26,7 @@ interface MapSpec {
 }
 
 const BASE_REGISTERS = 16;
+const MAX_UNROLL = 8;
 
 function mapKernel(thread: Thread, { epilogue, lanes, unroll, vectors, rest }: Bound<MapSpec>): void {
   const { builder, id, group } = thread;
@@ -60,9 +61,18 @@ function* schedulesOf(pieces: readonly Piece[], target: GpuTarget): Generator<Ma
   const waves = sizeOf(largest.shape) / lanes / residentThreads(target);
   const workgroup = usualWorkgroup(target);
   const readsWholeAccesses = loadsOf(largest.formula).some(({ dtype }) => BYTES[dtype] * lanes === VECTOR_BYTES);
+  const output = outputBuffer(largest.formula[largest.formula.length - 1].dtype);
+  // Lanes that are stored one by one would each fill a part of every sector, so then neighbouring threads share a vector.
+  const stored = new Domain([largest.shape]).site(largest.target, output, { along: 0, lanes });
+  const unroll = waves > 2 && !readsWholeAccesses ? 2 : 1;
+  const spread = waves > 0.25 ? Math.min(MAX_UNROLL, (unroll * lanes) / stored.width) : 1;
   const direct = around(
-    { workgroup, lanes, unroll: waves > 2 && !readsWholeAccesses ? 2 : 1, tile: 0 },
-    { unroll: waves > 0.25 ? [1, 2, 4] : [], workgroup: [128, 512], lanes: [Math.max(1, lanes / 4)] },
+    { workgroup, lanes: stored.width, unroll: spread, tile: 0 },
+    {
+      unroll: waves > 0.25 ? [1, 2, 4, MAX_UNROLL] : [],
+      workgroup: [128, 512],
+      lanes: [lanes, Math.max(1, lanes / 4)],
+    },
   );
   const sharedBytes = (tile: number): number =>
     tile === 0 ? 0 : pieces.reduce((most, piece) => Math.max(most, transposeSharedBytes(piece, tile)), 0);

@@ -165,7 +165,7 @@ function residentSchedules(arrangement: Arrangement, target: GpuTarget): Reducti
     (workgroup > 2 * usual ? 1.1 : 0);
   return range(Math.log2(ceilPowerOfTwo(vectors)) + 1)
     .map((power) => 2 ** power)
-    .filter((team) => team >= coalesced && ceilDivide(vectors, team) * perVector <= MAX_HELD)
+    .filter((team) => team >= coalesced && ceilDivide(vectors, team) * perVector <= 2 * MAX_HELD)
     .flatMap((team) => {
       const sizes = new Set((across ? [64] : [usual / 2, usual]).map((least) => Math.max(team * span, least)));
       const unroll = RESIDENT_VECTORS.find((count) => count * team >= vectors) as number;

@@ -34,6 +34,8 @@ export interface SiteSpec {
   readonly run: number;
   /** Lanes that one access moves. */
   readonly width: number;
+  /** Whether a vector that is more than a run passes at most one end of the last axis. */
+  readonly wrapsOnce: boolean;
 }
 
 export type Site = Bound<SiteSpec>;
@@ -77,7 +79,9 @@ export class Domain {
         : [layout.offset, ...others];
       width = alignmentOf(Math.min(run, VECTOR_BYTES / ELEMENT_BYTES[memory.element]), starts);
     }
-    return { memory, offset: layout.offset === 0 ? fixed(0) : size(layout.offset), walks, along, run, width };
+    const wrapsOnce = run < lanes && shape[shape.length - 1] >= lanes;
+    const offset = layout.offset === 0 ? fixed(0) : size(layout.offset);
+    return { memory, offset, walks, along, run, width, wrapsOnce };
   }
 
   #sizesOf(dimension: number, shape: Shape): ValueSlot[] {
@@ -122,15 +126,32 @@ export function lastStride(site: Site, dimension: number): Value {
   return site.walks[dimension].strides.at(-1) as Value;
 }
 
+/** Where each of `count` runs starts. If they wrap once, only the first and last take divisions to find. */
+function runsAt(site: Site, point: Point, count: number, run: number): Value[] {
+  const startOf = (part: number): Value => indexAt(site, moved(point, site.along, part * run));
+  if (!site.wrapsOnce || count <= 2) return range(count).map(startOf);
+  const length = site.walks[site.along].sizes.at(-1) as Value;
+  const room = length.sub(point[site.along].rem(length));
+  const step = lastStride(site, site.along).mul(run);
+  const [before, after] = [startOf(0), startOf(count - 1).sub(step.mul(count - 1))];
+  return range(count).map((part) =>
+    part === 0
+      ? before
+      : room
+          .gt(part * run)
+          .select(before, after)
+          .add(step.mul(part)),
+  );
+}
+
 /** The index at which each access of `width` lanes starts. */
 export function accessesAt(site: Site, point: Point, lanes: number): Value[] {
   const run = Math.min(site.run, lanes);
   const width = Math.min(site.width, lanes);
   const step = lastStride(site, site.along);
-  return range(lanes / run).flatMap((part) => {
-    const first = indexAt(site, moved(point, site.along, part * run));
-    return range(run / width).map((access) => first.add(step.mul(access * width)));
-  });
+  return runsAt(site, point, lanes / run, run).flatMap((first) =>
+    range(run / width).map((access) => first.add(step.mul(access * width))),
+  );
 }
 
 export function lanesOf(vector: Value): Value[] {

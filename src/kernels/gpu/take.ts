@@ -51,7 +51,8 @@ export function* takeRecipes(step: TakeStep, target: GpuTarget): Generator<Recip
   const { dtype } = step.output;
   const lanes = alignmentOf(VECTOR_BYTES / BYTES[dtype], [step.inner]);
   const vectors = step.output.length / lanes;
-  const guess = { workgroup: usualWorkgroup(target), unroll: vectors > 2 * residentThreads(target) ? 4 : 1 };
+  const deepest = lanes * BYTES[dtype] < 4 ? 8 : 4;
+  const guess = { workgroup: usualWorkgroup(target), unroll: vectors > 2 * residentThreads(target) ? deepest : 1 };
   for (const schedule of around(guess, { unroll: [1, 2, 4, 8] })) {
     const { workgroup: workgroupSize, unroll } = schedule;
     const program = (): Program => {
