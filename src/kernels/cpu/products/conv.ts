@@ -13,7 +13,7 @@ import { suitsWinograd, type WinogradSchedule, winogradCycles, winogradLaunches 
 import { type Method, ranked } from './workspace.ts';
 
 /** Of a chunk of one filter. Taps read a plane several times, so a shorter chunk keeps it in the first-level cache. */
-const CHUNK_BYTES = { oneTap: 1536, severalTaps: 640 };
+const CHUNK_BYTES = { usual: 1536, reread: 640 };
 const CACHE_SHARE = 0.3;
 /** The direct method's vectors straddle cache lines, which its plan does not count. */
 const DIRECT_SLOWDOWN = 0.15;
@@ -55,7 +55,9 @@ function directMethod(
 
 function directSchedules(step: ConvStep, target: CpuTarget): DirectSchedule[] {
   const arithmetic = arithmeticOf(step.inputs[step.image].dtype, target);
-  const depth = (sizeOf(step.window.size) === 1 ? CHUNK_BYTES.oneTap : CHUNK_BYTES.severalTaps) / arithmetic.bytes;
+  const isCached = sizeOf(step.imageShape.slice(1)) * arithmetic.bytes <= target.cacheBytes[0] / 2;
+  const depth =
+    (sizeOf(step.window.size) === 1 || isCached ? CHUNK_BYTES.usual : CHUNK_BYTES.reread) / arithmetic.bytes;
   return tilesFor(step.outputShape[1] / step.groups, arithmetic, target).map((tile) => ({
     tile,
     depth,

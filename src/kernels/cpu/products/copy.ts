@@ -6,6 +6,7 @@ import type { Value, ValueLike } from '../../../ir/value.ts';
 import { decode } from '../../../ops/storage.ts';
 import { type Address, advance, loadAlong, range } from '../access.ts';
 import { transpose } from '../shuffles.ts';
+import { sweep } from '../tasks.ts';
 
 export interface Matrix {
   readonly memory: Memory;
@@ -62,6 +63,16 @@ export function forEachVector(length: Value, lanes: number, body: (first: Value,
   builder.branch(rest.gt(0), () => body(whole, rest));
 }
 
+/** For work that may be done twice. The last vector steps back to end on the last element, since masks are slow. */
+export function coverByVectors(length: Value, lanes: number, body: (first: Value, count?: Value) => void): void {
+  const { builder } = length;
+  builder.branch(
+    length.ge(lanes),
+    () => sweep({ start: builder.index(0), end: length }, lanes, 1, (first) => body(first)),
+    () => builder.branch(length.gt(0), () => body(builder.index(0), length)),
+  );
+}
+
 /** Every other element, `count` of them. Narrow images under a stride of 2 are made of little else. */
 function loadEvens(memory: Memory, { index, offset }: Address, lanes: number, count: Value): Value {
   const [low, high] = [0, lanes].map((skip) => {
@@ -78,25 +89,54 @@ function loadEvens(memory: Memory, { index, offset }: Address, lanes: number, co
   );
 }
 
-/** Reads along rows. With `exact`, nothing past the last column is written. */
-export function copyRows(source: Matrix, target: Panels, rows: Value, columns: Value, exact = false): void {
+function loadRow({ memory, dtype, columnStride }: Matrix, from: Address, lanes: number, count?: Value): Value {
+  const loaded =
+    count && columnStride.constant === 2
+      ? loadEvens(memory, from, lanes, count)
+      : loadAlong(memory, from, columnStride, { lanes, count });
+  return decode(loaded, dtype);
+}
+
+function forEachRowOf(source: Matrix, target: Panels, rows: Value, body: (from: Address, to: Value) => void): void {
+  rows.builder.loop(0, rows, 1, (row) =>
+    body(at(matrixFrom(source, row).start), target.start.add(row.mul(target.rowStride))),
+  );
+}
+
+/** Copies into a plain matrix, and writes nothing past the last column. Last vectors step back, as far as they can. */
+export function copyExactly(source: Matrix, target: Panels, rows: Value, columns: Value): void {
+  const { builder } = rows;
+  const move = (from: Address, to: Value, column: Value, lanes: number, count?: Value): void => {
+    const value = loadRow(source, advance(from, source.columnStride, column), lanes, count);
+    builder.store(target.memory, to.add(column), value, { count });
+  };
+  const overlapping = (lanes: number) => (): void => {
+    const last = columns.sub(lanes);
+    forEachRowOf(source, target, rows, (from, to) => {
+      builder.loop(0, last, lanes, (column) => move(from, to, column, lanes));
+      move(from, to, last, lanes);
+    });
+  };
+  const masked = (): void =>
+    builder.branch(columns.gt(0), () =>
+      forEachRowOf(source, target, rows, (from, to) => move(from, to, builder.index(0), target.lanes, columns)),
+    );
+  const half = target.lanes / 2;
+  builder.branch(columns.ge(target.lanes), overlapping(target.lanes), () =>
+    builder.branch(columns.ge(half), overlapping(half), masked),
+  );
+}
+
+/** Reads along rows. */
+function copyRows(source: Matrix, target: Panels, rows: Value, columns: Value): void {
   const { builder } = rows;
   const { lanes, vectors } = target;
   const { columnStride } = source;
   const width = vectors * lanes;
   const whole = columns.sub(columns.rem(width));
-  const move = (from: Address, to: Value, offset: number, count?: Value): void => {
-    const loaded =
-      count && columnStride.constant === 2
-        ? loadEvens(source.memory, from, lanes, count)
-        : loadAlong(source.memory, from, columnStride, { lanes, count });
-    const value = decode(loaded, source.dtype);
-    builder.store(target.memory, to, value, { offset, count: exact ? count : undefined });
-  };
-  const forEachRow = (body: (from: Address, to: Value) => void): void =>
-    builder.loop(0, rows, 1, (row) =>
-      body(at(matrixFrom(source, row).start), target.start.add(row.mul(target.rowStride))),
-    );
+  const move = (from: Address, to: Value, offset: number, count?: Value): void =>
+    builder.store(target.memory, to, loadRow(source, from, lanes, count), { offset });
+  const forEachRow = (body: (from: Address, to: Value) => void): void => forEachRowOf(source, target, rows, body);
   builder.branch(whole.gt(0), () =>
     forEachRow((from, to) =>
       builder.loop(0, whole, width, (column) => {

@@ -23,7 +23,7 @@ import {
   type Staging,
   stagingFor,
 } from './block.ts';
-import { copyRows, type Matrix, plainPanels, scratchMatrix } from './copy.ts';
+import { copyExactly, type Matrix, plainPanels, scratchMatrix } from './copy.ts';
 import { type DirectPlan, type DirectSchedule, planDirect } from './direct-plan.ts';
 import { type EpilogueSpec, epilogueSpec, Outlet } from './epilogue.ts';
 import { guarded } from './guard.ts';
@@ -101,7 +101,7 @@ function fillPlanes(
         const source: Matrix = { memory, dtype, start: from, rowStride: y.stride.mul(x.input), columnStride: x.stride };
         const plane = channel.mul(y.phases).add(down).mul(x.phases).add(across);
         const target = plainPanels(planes.memory, corner.add(plane.mul(planes.each)), planes.pitch, spec.tiling.lanes);
-        copyRows(source, target, rows.length, columns.length, true);
+        copyExactly(source, target, rows.length, columns.length);
       });
     });
   });

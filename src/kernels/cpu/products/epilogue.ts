@@ -17,7 +17,16 @@ import type { CpuTarget } from '../../target.ts';
 import type { Span } from '../access.ts';
 import { type Address, advance, storeAlong } from '../access.ts';
 import { Cursor, type Known, lanesFor, type Vector } from '../cursor.ts';
-import { addressesAlong, at, copyBlock, forEachVector, type Matrix, matrixFrom, type Panels } from './copy.ts';
+import {
+  addressesAlong,
+  at,
+  copyBlock,
+  coverByVectors,
+  forEachVector,
+  type Matrix,
+  matrixFrom,
+  type Panels,
+} from './copy.ts';
 import { prefetchRun, type Tile } from './microkernel.ts';
 import { addressOf, type Destination } from './product.ts';
 import { widthOf } from './tiles.ts';
@@ -104,18 +113,19 @@ export class Outlet {
     }
   }
 
-  /** Writes `length` outputs along `axis`. `sumsAt` gives the sums that many elements on. */
-  writeEach(axis: number, length: Value, sumsAt: (first: Value, span: Span) => Value): void {
+  /** Writes `length` outputs along `axis`. `sumsAt` gives the sums that many elements on, which may lie `inPlace`. */
+  writeEach(axis: number, length: Value, sumsAt: (first: Value, span: Span) => Value, inPlace = false): void {
     const { lanes } = this.#spec;
     const known = this.#cursor.hoisted([axis], { axis, lanes });
-    forEachVector(length, lanes, (first, count) => {
+    (inPlace ? forEachVector : coverByVectors)(length, lanes, (first, count) => {
       this.moved(axis, first).write({ axis, lanes, count }, sumsAt(first, { lanes, count }), known);
     });
   }
 
   /** As `writeEach`, from contiguous sums in memory. */
   writeRun(axis: number, length: Value, memory: Memory, start: Value): void {
-    this.writeEach(axis, length, (first, span) => length.builder.load(memory, start.add(first), span));
+    const sumsAt = (first: Value, span: Span): Value => length.builder.load(memory, start.add(first), span);
+    this.writeEach(axis, length, sumsAt, memory === this.#spec.memory);
   }
 
   /** Writes a block of sums with contiguous rows. Its columns run along the axis after `rowAxis`. */

@@ -10,7 +10,7 @@ import { type Bound, type BufferSlot, inputBuffer, launchOf, size, type ValueSlo
 import type { Launch } from '../../program.ts';
 import type { CpuTarget } from '../../target.ts';
 import { pitchFor } from './block.ts';
-import { copyRows, type Matrix, plainPanels } from './copy.ts';
+import { copyExactly, type Matrix, plainPanels } from './copy.ts';
 import {
   arithmeticOf,
   type Destination,
@@ -66,7 +66,7 @@ function unfold(builder: Builder, spec: Bound<UnfoldSpec>): void {
           columnStride: x.stride,
         };
         const target = plainPanels(matrix, line.add(rows.first.mul(x.output)).add(columns.first), x.output, lanes);
-        copyRows(source, target, rows.length, columns.length, true);
+        copyExactly(source, target, rows.length, columns.length);
       });
     });
   });
