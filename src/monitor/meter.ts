@@ -56,8 +56,7 @@ export class Meter {
   }
 
   glance(watts: number | undefined, utilization: number | undefined): void {
-    if (watts && utilization !== undefined && utilization <= MOST_IDLE_SHARE)
-      this.#restingWatts = Math.min(watts, this.#restingWatts ?? watts);
+    if (watts && utilization === 0) this.#restingWatts = Math.min(watts, this.#restingWatts ?? watts);
   }
 
   /** Gives the draw while our work ran, where the interval tells it. */

@@ -25,7 +25,7 @@ export class Share {
     const [partRise, wholeRise] = [this.#part.rise(part), this.#whole.rise(whole)];
     return derive(partRise, (rise) =>
       derive(wholeRise, (all) =>
-        all > 0 ? clampShare(rise / all) : new Absent('the readings were too close in time'),
+        all > 0 ? clampShare(rise / all) : new Absent('the counters did not advance between readings'),
       ),
     );
   }

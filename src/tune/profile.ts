@@ -105,12 +105,12 @@ export function rooflineMs(
   return profile.launchMs + 1000 * Math.hypot(flops / peakFlops(profile, dtype), bytes / bandwidthAt(profile, bytes));
 }
 
-/** A kernel that reaches this share of a peak has the whole chip going, and any kernel wakes some of it. */
-const EFFORT = { fullAtShare: 0.25, least: 0.05 };
+/** A kernel that reaches this share of a peak, or runs this long, has the whole chip going. Any wakes some of it. */
+const EFFORT = { fullAtShare: 0.25, fullAtMs: 0.2, least: 0.05 };
 
 /** The share of a chip's draw above idle that a step causes while it runs, for `ms`. */
 export function effortOf(profile: Profile, { flops, bytes, dtype }: Workload, ms: number): number {
   const bestRate = Math.max(...profile.bandwidth.map(({ bytesPerSecond }) => bytesPerSecond));
   const share = (1000 * Math.max(flops / peakFlops(profile, dtype), bytes / bestRate)) / ms;
-  return Math.min(1, EFFORT.least + (share / EFFORT.fullAtShare || 0));
+  return Math.min(1, EFFORT.least + Math.max(share / EFFORT.fullAtShare || 0, ms / EFFORT.fullAtMs));
 }
