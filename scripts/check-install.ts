@@ -10,7 +10,7 @@ const PROGRAM = `
 import { tensor } from 'ridgepoint';
 const x = tensor([[1, 2], [3, 4]]);
 const y = x.matmul(x).add(1).relu();
-const values: Float32Array = await y.data();
+const values: Float32Array<ArrayBuffer> = await y.data();
 console.log(values.join(), (await y.explain()).steps[0].device);
 `;
 
@@ -32,7 +32,17 @@ function check(name: string, device: string, ...installing: string[]): void {
   writeFileSync(join(project, 'package.json'), '{ "private": true, "type": "module" }');
   writeFileSync(join(project, 'main.ts'), PROGRAM);
   run(project, 'npm', 'install', '--no-audit', '--no-fund', ...installing);
-  run(project, tool('tsc'), '--strict', '--module', 'nodenext', '--target', 'es2022', 'main.ts');
+  run(
+    project,
+    tool('tsc'),
+    '--strict',
+    '--exactOptionalPropertyTypes',
+    '--module',
+    'nodenext',
+    '--target',
+    'es2022',
+    'main.ts',
+  );
   assert.equal(run(project, process.execPath, 'main.js'), `8,11,16,23 ${device}`);
   assert.match(run(project, 'npx', '--no', 'ridgepoint', 'run', 'matmul', '8x4', '4x2'), /f32 \[8, 2\]/);
   console.log(`installed and ran: ${name}`);

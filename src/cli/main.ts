@@ -31,16 +31,20 @@ program.configureOutput({
 });
 for (const register of COMMANDS) register(program);
 
+function fail(cause: string): void {
+  clearProgress();
+  process.stderr.write(`ridgepoint: ${oneLine(cause)}\n`);
+  process.exitCode = 1;
+}
+
 // A reader such as `head` may stop early, which is no failure.
 process.stdout.on('error', (error: NodeJS.ErrnoException) => {
-  if (error.code !== 'EPIPE') throw error;
+  if (error.code !== 'EPIPE') fail(`cannot write the output: ${error.message}`);
   process.exit();
 });
 
 try {
   await program.parseAsync();
 } catch (error) {
-  clearProgress();
-  process.stderr.write(`ridgepoint: ${oneLine(messageOf(error))}\n`);
-  process.exitCode = 1;
+  fail(messageOf(error));
 }

@@ -51,12 +51,13 @@ export const OPERATIONS: ReadonlyMap<string, Operation> = new Map([
   ...family(['conv2d'], () => ({
     operands: ['IMAGE', 'FILTER', '[BIAS]'],
     options: ['stride', 'padding', 'dilation', 'groups'],
-    apply: ([image, filter, bias], options) => image.conv2d(filter, { ...options, bias }),
+    apply: ([image, filter, bias], { stride, padding, dilation, groups }) =>
+      image.conv2d(filter, { stride, padding, dilation, groups, bias }),
   })),
   ...family(POOLS, (name) => ({
     operands: ['IMAGE'],
     options: ['size', 'stride', 'padding', 'dilation'],
-    apply: ([image], { size = 2, ...options }) => image[name](size, options),
+    apply: ([image], { size = 2, stride, padding, dilation }) => image[name](size, { stride, padding, dilation }),
   })),
   ...family(UNARY, (name) => ({ operands: ['X'], apply: ([x]) => x[name]() })),
   ...family(ALONG_AXIS, (name) => ({ operands: ['X'], options: ['axis'], apply: ([x], { axis }) => x[name](axis) })),

@@ -17,6 +17,12 @@ interface RunOptions extends CommonOptions, WorkloadOptions {
 /** More values than this belong in a file. */
 const MAX_JSON_VALUES = 10_000;
 
+/** JSON has no NaN or infinity, and would write each as null. */
+function spelled(values: unknown): unknown {
+  if (Array.isArray(values)) return values.map(spelled);
+  return typeof values === 'number' && !Number.isFinite(values) ? String(values) : values;
+}
+
 async function saveResults(api: Ridgepoint, path: string, results: Record<string, Tensor>): Promise<void> {
   const tensors = Object.values(results);
   if (formatOfName(path) !== 'npy') return api.save(path, results);
@@ -43,7 +49,8 @@ async function runWork(api: Ridgepoint, words: readonly string[], options: RunOp
 
   if (options.json) {
     const described = entries.map(async ([name, tensor]) => {
-      const values = output === undefined && tensor.size <= MAX_JSON_VALUES ? await tensor.toArray() : undefined;
+      const values =
+        output === undefined && tensor.size <= MAX_JSON_VALUES ? spelled(await tensor.toArray()) : undefined;
       return { name, dtype: tensor.dtype, shape: tensor.shape, values };
     });
     return report(options, { results: await Promise.all(described), output, elapsedMs, explanation }, String);
@@ -69,7 +76,8 @@ export function registerRun(program: Command): void {
     .addOption(jsonOption());
   takingWorkload(command).action((words: string[], options: RunOptions) =>
     withRuntime(options, async (api) => {
-      if (words.length > 0 || options.output !== undefined) return runWork(api, words, options);
+      const isAboutWork = Object.keys(options).some((name) => name !== 'device' && name !== 'json');
+      if (words.length > 0 || isAboutWork) return runWork(api, words, options);
       report(options, await runSearches(api), describeSearches);
     }),
   );

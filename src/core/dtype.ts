@@ -2,14 +2,14 @@ export const DTYPES = ['bool', 'u8', 'i32', 'f16', 'bf16', 'f32', 'f64'] as cons
 export type DType = (typeof DTYPES)[number];
 
 /** What `data()` returns for each dtype. Halves are widened. */
-export interface ArrayOf {
-  bool: Uint8Array;
-  u8: Uint8Array;
-  i32: Int32Array;
-  f16: Float32Array;
-  bf16: Float32Array;
-  f32: Float32Array;
-  f64: Float64Array;
+export interface ArrayOf<Memory extends ArrayBufferLike = ArrayBufferLike> {
+  bool: Uint8Array<Memory>;
+  u8: Uint8Array<Memory>;
+  i32: Int32Array<Memory>;
+  f16: Float32Array<Memory>;
+  bf16: Float32Array<Memory>;
+  f32: Float32Array<Memory>;
+  f64: Float64Array<Memory>;
 }
 
 export const BYTES: Readonly<Record<DType, number>> = { bool: 1, u8: 1, i32: 4, f16: 2, bf16: 2, f32: 4, f64: 8 };

@@ -268,6 +268,8 @@ export class Fleet {
   #apply(seat: Seat): void {
     seat.override = this.#options.profiles?.[seat.id];
     if (seat.space.device) seat.space.limitBytes = Math.min(this.#limitOf(seat.id), seat.device.info.memoryBytes);
+    // A container's limit refuses no allocation: the process is killed when it touches the pages.
+    else if (this.#limitOf('cpu') === Infinity) seat.space.limitBytes = seat.device.info.memoryBytes;
   }
 }
 

@@ -1,3 +1,4 @@
+import { checkOptionTypes } from '../core/arguments.ts';
 import { ArgumentError, FileError, OutOfMemoryError } from '../core/errors.ts';
 import type { HostTensor } from '../core/host-buffer.ts';
 import { forEachPaced } from '../core/pacing.ts';
@@ -46,9 +47,10 @@ async function read(
   access: FileAccess,
   op: 'load' | 'loadAll',
   source: FileSource,
-  { maxBytes }: LoadOptions = {},
+  options: LoadOptions = {},
 ): Promise<Content<FileTensor>> {
-  if (maxBytes !== undefined && !(typeof maxBytes === 'number' && maxBytes >= 0)) {
+  const { maxBytes } = checkOptionTypes(op, options, { maxBytes: 'number' });
+  if (maxBytes !== undefined && !(maxBytes >= 0)) {
     throw new ArgumentError(`${op}: maxBytes must be a number from 0, not ${String(maxBytes)}`);
   }
   const readContent = async (file: ByteSource): Promise<Content<FileTensor>> => {

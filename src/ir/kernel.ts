@@ -18,7 +18,7 @@ export interface Operand {
   /** A power of two. On CPUs, at most one hardware register of `type`. GPUs treat lanes as separate scalars. */
   readonly lanes: number;
   /** Set on constants, which have this value in every lane and no defining instruction. `true` is 1. */
-  readonly constant?: number;
+  readonly constant?: number | undefined;
 }
 
 export interface Memory {

@@ -1,5 +1,6 @@
 /** A runtime as users see it: plain functions, which need no `this`. */
 
+import { checkOptionTypes } from '../core/arguments.ts';
 import { paced } from '../core/pacing.ts';
 import type { Platform } from '../devices/platform.ts';
 import type { Crossover } from '../dispatch/crossovers.ts';
@@ -7,7 +8,7 @@ import type { SuiteName } from '../graph/suite.ts';
 import type { Analysis, AnalyzeOptions } from './analysis.ts';
 import { type TensorFunctions, tensorFunctions } from './functions.ts';
 import { Handle } from './handle.ts';
-import type { Options } from './options.ts';
+import type { OptionChanges, Options } from './options.ts';
 import { Runtime } from './runtime.ts';
 import { scope } from './scope.ts';
 import type { Tensor } from './tensor.ts';
@@ -19,7 +20,7 @@ export interface RuntimeFunctions extends TensorFunctions, TuningFunctions {
   /** Where the fastest device changes with size, by the present cost model. It opens every allowed device. */
   crossovers(operation?: SuiteName): Promise<Crossover[]>;
   /** Changes the given options and keeps the rest. `undefined` restores an option's default. */
-  configure(options: Options): void;
+  configure(options: OptionChanges): void;
   /** Runs a synchronous function, and disposes the tensors that it made but did not return. */
   scope<Result>(work: () => Result): Result;
   /** Frees the devices and threads. Tensors stay readable, and the next use opens the devices again. */
@@ -34,6 +35,7 @@ export function runtimeFunctions(runtime: Runtime): RuntimeFunctions {
     ...tuningFunctions(engine),
     async analyze(tensor, options = {}) {
       Handle.nodeOf('analyze', tensor, engine);
+      checkOptionTypes('analyze', options, { conditionNumber: 'boolean' });
       return (await import('./analysis.ts')).analyze(tensors, tensor, options);
     },
     async crossovers(operation) {

@@ -1,4 +1,5 @@
 /** Between JavaScript's arrays and tensors' bytes. */
+import { describeValue } from '../core/arguments.ts';
 import { type ArrayOf, BYTES, type DType, isHalf } from '../core/dtype.ts';
 import { ArgumentError, DTypeError, ShapeError } from '../core/errors.ts';
 import type { HostAllocator, HostBuffer, HostTensor } from '../core/host-buffer.ts';
@@ -73,9 +74,7 @@ export function copyOut(source: HostBuffer, dtype: DType): ResultArray {
 export function checkInto(into: ResultArray, dtype: DType, shape: Shape): void {
   const { name } = ARRAY_CLASS[dtype];
   if (!isTypedArray(into) || into[Symbol.toStringTag] !== name) {
-    throw new DTypeError(
-      `data: into must be a ${name} to hold ${dtype}, not ${into?.constructor?.name ?? String(into)}`,
-    );
+    throw new DTypeError(`data: into must be a ${name} to hold ${dtype}, not ${describeValue(into)}`);
   }
   if (into.length === sizeOf(shape)) return;
   const found = into.buffer.byteLength === 0 ? 'is empty or detached' : `has ${into.length} elements`;
@@ -124,9 +123,8 @@ function copyRow(row: Row, target: ResultArray, at: number, dtype: DType, mustFi
         : typeof value === 'boolean' || typeof value === 'bigint';
     if (!isValid && isRow(value)) throw new ShapeError('tensor: the nested arrays differ in depth');
     if (!isValid) {
-      const found = typeof value === 'string' ? JSON.stringify(value) : String(value);
       throw new ArgumentError(
-        `tensor: element ${at + index} is ${found}, not a ${dtype === 'bool' ? 'boolean' : 'number'}`,
+        `tensor: element ${at + index} is ${describeValue(value)}, not a ${dtype === 'bool' ? 'boolean' : 'number'}`,
       );
     }
     const number = Number(value);

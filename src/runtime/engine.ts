@@ -1,5 +1,5 @@
 /** Takes pending nodes to values: trace, plan, place, run, and on a device's failure, run again elsewhere. */
-import { DeviceUnavailableError } from '../core/errors.ts';
+import { DeviceUnavailableError, OutOfMemoryError } from '../core/errors.ts';
 import { type Awaitable, andThen, isSliceSpent, nextTurn, paced } from '../core/pacing.ts';
 import { type Agenda, agendaOf, type Decision } from '../dispatch/decision.ts';
 import type { Seat } from '../dispatch/seat.ts';
@@ -192,7 +192,8 @@ export class Engine extends Installation {
       return this.dispatcher.decide(agenda, nodes, request);
     } catch (error) {
       // With no device left to try, the failure of the last one is the cause.
-      throw error instanceof DeviceUnavailableError ? (request.failure ?? error) : error;
+      const isRefusal = error instanceof DeviceUnavailableError || error instanceof OutOfMemoryError;
+      throw isRefusal ? (request.failure ?? error) : error;
     }
   }
 

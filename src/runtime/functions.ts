@@ -1,4 +1,5 @@
 /** The functions that make tensors, or combine several. */
+import { checkOptionTypes } from '../core/arguments.ts';
 import type { DType } from '../core/dtype.ts';
 import { ArgumentError } from '../core/errors.ts';
 import { checkShape, type Shape } from '../core/shape.ts';
@@ -75,11 +76,11 @@ export function tensorFunctions(engine: Engine): TensorFunctions {
     typeof value === 'number' ? value : Handle.nodeOf(op, value, engine);
   const filled = <D extends DType>(op: string, shape: Shape, value: number, dtype: DType = 'f32'): Tensor<D> =>
     wrap(scalar(checkNumber(op, 'the value', value), checkDType(op, dtype), checkShape(op, shape)));
-  const drawn = <D extends DType>(
-    op: 'rand' | 'randn',
-    shape: Shape,
-    { seed, dtype }: RandomOptions<D> = {},
-  ): Tensor<D> => wrap(random(op, shape, seed ?? Math.floor(Math.random() * 2 ** 53), checkDType(op, dtype ?? 'f32')));
+  const drawn = <D extends DType>(op: 'rand' | 'randn', shape: Shape, options: RandomOptions<D> = {}): Tensor<D> => {
+    const checked = checkShape(op, shape);
+    const { seed, dtype } = checkOptionTypes(op, options, { seed: 'number', dtype: 'checked later' });
+    return wrap(random(op, checked, seed ?? Math.floor(Math.random() * 2 ** 53), checkDType(op, dtype ?? 'f32')));
+  };
   const nodesOf = (op: string, tensors: readonly Tensor[]): Node[] => {
     if (!Array.isArray(tensors) || tensors.length === 0)
       throw new ArgumentError(`${op}: expected an array of at least one tensor`);
@@ -101,7 +102,11 @@ export function tensorFunctions(engine: Engine): TensorFunctions {
     concat: (tensors, axis = 0) => wrap(concat(nodesOf('concat', tensors), axis)),
     stack: (tensors, axis = 0) => wrap(stack(nodesOf('stack', tensors), axis)),
     ready: async (...tensors) => (tensors.length > 0 ? makeReady(engine, nodesOf('ready', tensors)) : undefined),
-    async plan(tensors, { strategy, everyDevice } = {}) {
+    async plan(tensors, options = {}) {
+      const { strategy, everyDevice } = checkOptionTypes('plan', options, {
+        strategy: 'checked later',
+        everyDevice: 'boolean',
+      });
       const request = new Request(nodesOf('plan', [tensors].flat()), true);
       if (strategy !== undefined) checkStrategy('plan', strategy);
       request.strategy = strategy;

@@ -1,4 +1,6 @@
 /** What a tensor is apart from its operations: a handle on a node, and the ways to read it and to let go of it. */
+/// <reference lib="esnext.disposable" preserve="true" />
+import { checkOptionTypes, describeValue, type OptionTypes } from '../core/arguments.ts';
 import { type ArrayOf, type DType, isHalf } from '../core/dtype.ts';
 import { AbortError, ArgumentError, DisposedError, ShapeError } from '../core/errors.ts';
 import type { HostBuffer } from '../core/host-buffer.ts';
@@ -23,24 +25,20 @@ export interface WaitOptions {
   readonly strategy?: Strategy;
 }
 
-export interface ReadOptions<D extends DType> extends WaitOptions {
+export interface ReadOptions<D extends DType, Into = ArrayOf[D]> extends WaitOptions {
   /** An array of exactly the right type and length, to fill in place of a new one. */
-  readonly into?: ArrayOf[D];
+  readonly into?: Into;
 }
 
 type ElementOf<D extends DType> = D extends 'bool' ? boolean : number;
 
+const WAIT_OPTIONS: OptionTypes = { signal: 'checked later', strategy: 'checked later' };
+const READ_OPTIONS: OptionTypes = { into: 'checked later', ...WAIT_OPTIONS };
 const PREVIEWED_ELEMENTS = 8;
 
-/** @internal */
-export function submit(
-  engine: Engine,
-  op: string,
-  request: Request,
-  options: WaitOptions | undefined,
-): Awaitable<void> {
+function submit(engine: Engine, op: string, request: Request, options: WaitOptions | undefined): Awaitable<void> {
   if (options === undefined) return engine.evaluate(request);
-  const { signal, strategy } = options;
+  const { signal, strategy } = checkOptionTypes(op, options, request.readsBack ? READ_OPTIONS : WAIT_OPTIONS);
   if (strategy !== undefined) checkStrategy(op, strategy);
   if (signal !== undefined && typeof signal?.addEventListener !== 'function')
     throw new ArgumentError(`${op}: signal must be an AbortSignal`);
@@ -94,9 +92,7 @@ export class Handle<D extends DType> {
    */
   static nodeOf(op: string, tensor: unknown, engine: Engine): Node {
     if (typeof tensor !== 'object' || tensor === null || !(#node in tensor)) {
-      const found =
-        typeof tensor === 'object' && tensor !== null ? `a ${tensor.constructor?.name ?? 'record'}` : String(tensor);
-      throw new ArgumentError(`${op}: expected a tensor, not ${found}; tensor() makes one`);
+      throw new ArgumentError(`${op}: expected a tensor, not ${describeValue(tensor)}; tensor() makes one`);
     }
     if (tensor.#engine !== engine) throw new ArgumentError(`${op}: the tensors belong to different runtimes`);
     return tensor.node(op);
@@ -125,20 +121,20 @@ export class Handle<D extends DType> {
   }
 
   /** Computes the tensor and copies its values, in row-major order, into an array that the caller owns. */
-  data(options?: ReadOptions<D>): Promise<ArrayOf[D]> {
+  data<Into extends ArrayOf[D] = ArrayOf<ArrayBuffer>[D]>(options?: ReadOptions<D, Into>): Promise<NoInfer<Into>> {
     try {
       const node = this.node('data');
       const values = options === undefined && !isHalf(node.dtype) ? this.#engine.shortcuts.take(node) : undefined;
-      if (values !== undefined) return Promise.resolve(copyOut(values, node.dtype) as ArrayOf[D]);
+      if (values !== undefined) return Promise.resolve(copyOut(values, node.dtype) as Into);
       // The values of a half are kept as they are, and widened only for the caller.
       if (isHalf(node.dtype)) node.wanted = true;
       const request = new Request([isHalf(node.dtype) ? cast(node, 'f32') : node], true);
       request.array = options?.into;
       if (request.array !== undefined) checkInto(request.array, node.dtype, node.shape);
       const done = submit(this.#engine, 'data', request, options);
-      return (done ? (done as Promise<void>).then(() => request.array) : Promise.resolve(request.array)) as Promise<
-        ArrayOf[D]
-      >;
+      return (
+        done ? (done as Promise<void>).then(() => request.array) : Promise.resolve(request.array)
+      ) as Promise<Into>;
     } catch (error) {
       return Promise.reject(error);
     }
@@ -182,6 +178,10 @@ export class Handle<D extends DType> {
 
   [Symbol.dispose](): void {
     this.dispose();
+  }
+
+  get [Symbol.toStringTag](): string {
+    return 'Tensor';
   }
 
   /** Shows the first values if they are on the host. Printing never starts work. */

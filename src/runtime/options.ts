@@ -1,3 +1,4 @@
+import { describeValue } from '../core/arguments.ts';
 import { ArgumentError } from '../core/errors.ts';
 import { DEVICE_KINDS } from '../devices/device.ts';
 import type { DispatchOptions } from '../dispatch/dispatcher.ts';
@@ -11,10 +12,12 @@ export interface Options extends FleetOptions, DispatchOptions, TuningOptions {
   readonly precision?: Precision;
 }
 
+export type OptionChanges = { readonly [Name in keyof Options]?: Options[Name] | undefined };
+
 export function checkDeviceName(op: string, name: string): string {
   if (typeof name === 'string' && kindOf(name)) return name;
   throw new ArgumentError(
-    `${op}: ${JSON.stringify(name)} is no device; use one of ${DEVICE_KINDS.join(', ')}, or an id such as cuda:0`,
+    `${op}: ${describeValue(name)} is no device; use one of ${DEVICE_KINDS.join(', ')}, or an id such as cuda:0`,
   );
 }
 
@@ -40,6 +43,14 @@ function hasOnlyFigures(value: unknown): boolean {
   );
 }
 
+const isPlain = (value: unknown): boolean =>
+  typeof value === 'object' && value !== null ? Object.values(value).every(isPlain) : typeof value !== 'function';
+const isRemote = (value: unknown): boolean =>
+  isRecord(value) &&
+  'servers' in value &&
+  [value.servers].flat().every((url) => typeof url === 'string') &&
+  isPlain(value);
+
 const RULES: Record<Exclude<keyof Options, 'strategy'>, Rule> = {
   devices: [
     'a list of device ids or kinds',
@@ -56,13 +67,13 @@ const RULES: Record<Exclude<keyof Options, 'strategy'>, Rule> = {
   tuning: oneOf('auto', 'off'),
   cacheDir: ['a path', (value) => typeof value === 'string' && value !== ''],
   profiles: ['the figures of a profile, by device id', (value) => byDevice(value, hasOnlyFigures)],
-  remote: ['an object with servers', (value) => isRecord(value) && 'servers' in value],
+  remote: ['plain data with servers, a URL or a list of them', isRemote],
 };
 
 /** Returns a private copy. An option set to `undefined` goes back to its default. */
 export function checkOptions(options: Options): Options {
   if (!isRecord(options))
-    throw new ArgumentError(`configure: expected an object of options, not ${JSON.stringify(options)}`);
+    throw new ArgumentError(`configure: expected an object of options, not ${describeValue(options)}`);
   for (const [name, value] of Object.entries(options)) {
     if (name !== 'strategy' && !Object.hasOwn(RULES, name)) {
       throw new ArgumentError(
@@ -73,7 +84,7 @@ export function checkOptions(options: Options): Options {
     if (name === 'strategy') checkStrategy('configure', value as Strategy);
     else if (!RULES[name as keyof typeof RULES][1](value)) {
       // Connection settings may hold a secret, which an error message would carry into logs.
-      const found = name === 'remote' ? '' : `, not ${JSON.stringify(value)}`;
+      const found = name === 'remote' ? '' : `, not ${describeValue(value)}`;
       throw new ArgumentError(`configure: ${name} must be ${RULES[name as keyof typeof RULES][0]}${found}`);
     }
   }

@@ -1,4 +1,5 @@
 /** The tensor's operations. Each checks its operands and adds a node to the graph; nothing runs until a read. */
+import { checkOptionTypes, type OptionTypes } from '../core/arguments.ts';
 import type { DType } from '../core/dtype.ts';
 import { ArgumentError } from '../core/errors.ts';
 import { binary, cast, checkDType, checkNumber, clip, type Operand, pow, unary } from '../graph/build/elementwise.ts';
@@ -35,6 +36,10 @@ export interface TopKOptions {
   readonly largest?: boolean;
 }
 
+const CONV_OPTIONS: OptionTypes = { bias: 'object', groups: 'number', ...windows.WINDOW_OPTIONS };
+const LAYER_NORM_OPTIONS: OptionTypes = { weight: 'object', bias: 'object', eps: 'number' };
+const TOP_K_OPTIONS: OptionTypes = { axis: 'number', largest: 'boolean' };
+
 /** An immutable array of numbers, computed when it is read. Names and broadcasting follow NumPy. */
 export class Tensor<D extends DType = DType> extends Handle<D> {
   /** Pins the tensor, and the work on it, to a device. */
@@ -48,10 +53,9 @@ export class Tensor<D extends DType = DType> extends Handle<D> {
 
   /** This is NCHW, and the filter is OIHW. */
   conv2d<E extends DType>(filter: Tensor<E>, options: ConvOptions = {}): Tensor<Floated<Promoted<D, E>>> {
-    const bias = options.bias && this.#other('conv2d', options.bias);
-    return this.#wrap(
-      windows.conv2d(this.node('conv2d'), this.#other('conv2d', filter), bias, options.groups ?? 1, options),
-    );
+    const { bias, groups = 1 } = checkOptionTypes('conv2d', options, CONV_OPTIONS);
+    const shift = bias ? this.#other('conv2d', bias) : undefined;
+    return this.#wrap(windows.conv2d(this.node('conv2d'), this.#other('conv2d', filter), shift, groups, options));
   }
 
   /** The stride defaults to the size. */
@@ -197,7 +201,7 @@ export class Tensor<D extends DType = DType> extends Handle<D> {
   }
 
   gelu(options?: { readonly approximate?: 'none' | 'tanh' }): Tensor<Floated<D>> {
-    const form = options?.approximate ?? 'none';
+    const form = checkOptionTypes('gelu', options, { approximate: 'checked later' })?.approximate ?? 'none';
     if (form !== 'none' && form !== 'tanh')
       throw new ArgumentError(`gelu: approximate must be 'none' or 'tanh', not ${String(form)}`);
     return this.#unary(form === 'tanh' ? 'geluTanh' : 'gelu');
@@ -226,8 +230,11 @@ export class Tensor<D extends DType = DType> extends Handle<D> {
   }
 
   /** Over the last axis, or over as many trailing axes as the weight has. */
-  layerNorm({ weight, bias, eps = 1e-5 }: LayerNormOptions = {}): Tensor<Floated<D>> {
-    const [scale, shift] = [weight, bias].map((parameter) => parameter && this.#other('layerNorm', parameter));
+  layerNorm(options: LayerNormOptions = {}): Tensor<Floated<D>> {
+    const { weight, bias, eps = 1e-5 } = checkOptionTypes('layerNorm', options, LAYER_NORM_OPTIONS);
+    const [scale, shift] = [weight, bias].map((parameter) =>
+      parameter ? this.#other('layerNorm', parameter) : undefined,
+    );
     return this.#wrap(layerNorm(this.node('layerNorm'), scale, shift, eps));
   }
 
@@ -270,7 +277,8 @@ export class Tensor<D extends DType = DType> extends Handle<D> {
   }
 
   /** The best first. NaN counts as the largest value. */
-  topK(k: number, { axis = -1, largest = true }: TopKOptions = {}): { values: Tensor<D>; indices: Tensor<'i32'> } {
+  topK(k: number, options: TopKOptions = {}): { values: Tensor<D>; indices: Tensor<'i32'> } {
+    const { axis = -1, largest = true } = checkOptionTypes('topK', options, TOP_K_OPTIONS);
     const nodes = topK(this.node('topK'), k, axis, largest);
     const [values, indices] = tensorsOf(this.engine, [nodes.values, nodes.indices]);
     return { values: values as Tensor<D>, indices: indices as Tensor<'i32'> };

@@ -1,4 +1,5 @@
 /** Tuning on request, and moving its results between machines. */
+import { checkOptionTypes } from '../core/arguments.ts';
 import { ArgumentError, FileError, messageOf } from '../core/errors.ts';
 import type { Decision } from '../dispatch/decision.ts';
 import { withReuse } from '../graph/step.ts';
@@ -97,7 +98,11 @@ async function tune(
   tensors: readonly Tensor[] | undefined,
   options: TuneOptions,
 ): Promise<TunedStep[]> {
-  const { budgetMs = DEFAULT_BUDGET_MS, signal, onProgress } = options;
+  const {
+    budgetMs = DEFAULT_BUDGET_MS,
+    signal,
+    onProgress,
+  } = checkOptionTypes('tune', options, { budgetMs: 'number', signal: 'object', onProgress: 'function' });
   if (!(budgetMs > 0)) throw new ArgumentError(`tune: budgetMs must be above 0, not ${String(budgetMs)}`);
 
   const jobs = tensors ? await jobsBehind(engine, tensors) : bindingsRun(engine).map(({ job }) => job);

@@ -1,4 +1,5 @@
-import { mkdtempSync, rmSync, writeFileSync } from 'node:fs';
+import { spawnSync } from 'node:child_process';
+import { mkdtempSync, openSync, rmSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { afterAll, describe, expect, it } from 'vitest';
@@ -61,6 +62,18 @@ describe('ridgepoint run', () => {
     ]);
   });
 
+  it('keeps NaN and infinity apart in JSON', async () => {
+    await api.save(at('odd.npy'), api.tensor([Number.NaN, Infinity, 1]));
+    const { stdout } = await ridgepoint('run', 'neg', at('odd.npy'), '--json');
+    expect(JSON.parse(stdout).results[0].values).toEqual(['NaN', '-Infinity', -1]);
+  });
+
+  it.runIf(process.platform === 'linux')('fails with one line when the disk behind its output is full', () => {
+    const stdio = ['ignore', openSync('/dev/full', 'w'), 'pipe'];
+    const { status, stderr } = spawnSync(process.execPath, ['dist/cli.js', 'run', 'relu', '2'], { stdio });
+    expect([status, String(stderr)]).toEqual([1, expect.stringMatching(/^ridgepoint: .*no space left.*\n$/)]);
+  });
+
   it('searches at growing sizes when given nothing', async () => {
     const results = JSON.parse((await ridgepoint('run', '--json')).stdout);
     expect(results.map(({ embeddings }) => embeddings)).toEqual([100, 1000, 10_000, 100_000]);
@@ -70,6 +83,7 @@ describe('ridgepoint run', () => {
   it.each([
     [['relu', at('absent.npy')], /absent\.npy: no such file/],
     [['topK', '2x3', '--k', '1', '-o', at('two.npy')], /values, indices: use \.npz/],
+    [['--axis', '1'], /name the work/],
     [['relu', '2', '--axis', 'x'], /must be a whole number/],
   ])('fails with one line (%#)', async (args, cause) => {
     const { code, stdout, stderr } = await ridgepoint('run', ...args);

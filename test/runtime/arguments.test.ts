@@ -18,6 +18,19 @@ describe('bad input', () => {
     [(r) => r.ones([2]).add([1, 2]), 'ARGUMENT', /add: expected a tensor/],
     [(r) => r.ones([2]).sum(1), 'SHAPE', /sum: axis 1 is out of range for shape \[2\]/],
     [(r) => r.ones([6]).reshape([4, -1]), 'SHAPE', /cannot turn \[6\] into \[4, -1\]/],
+    [(r) => r.ones([6]).reshape([-1, -1]), 'SHAPE', /only one size/],
+    [(r) => r.ones([2]).sum(0, true), 'ARGUMENT', /sum: expected an object of options, not true/],
+    [(r) => r.ones([2]).sum(0, { keepdims: true }), 'ARGUMENT', /unknown option keepdims; .*keepDims/],
+    [(r) => r.ones([2]).sum(0, { keepDims: 'no' }), 'ARGUMENT', /keepDims cannot be "no"/],
+    [(r) => r.ones([2]).topK(1, 0), 'ARGUMENT', /topK: expected an object/],
+    [(r) => r.ones([2]).gelu('tanh'), 'ARGUMENT', /gelu: expected an object/],
+    [(r) => r.ones([2]).pad(1, 'edge'), 'ARGUMENT', /pad: expected an object/],
+    [(r) => r.ones([2]).layerNorm(r.ones([2])), 'ARGUMENT', /layerNorm: .* not a Tensor/],
+    [(r) => r.ones([1, 2, 2]).conv2d(r.ones([1, 1, 1, 1]), { strides: 2 }), 'ARGUMENT', /unknown option strides/],
+    [(r) => r.ones([1, 2, 2]).maxPool2d(2, 1), 'ARGUMENT', /maxPool2d: expected an object/],
+    [(r) => r.randn([2], 42), 'ARGUMENT', /randn: expected an object of options, not 42/],
+    [(r) => r.configure({ threads: 1n }), 'ARGUMENT', /threads must be .* not 1n/],
+    [(r) => r.configure({ remote: { servers: 'x', token: () => '' } }), 'ARGUMENT', /remote must be plain data/],
     [(r) => r.ones([2]).to('gpu'), 'ARGUMENT', /"gpu" is no device/],
     [(r) => r.configure({ device: 'cpu' }), 'ARGUMENT', /unknown option device/],
     [(r) => r.configure({ threads: 0 }), 'ARGUMENT', /threads must be/],
@@ -25,6 +38,10 @@ describe('bad input', () => {
   ];
   it.each(CASES)('%s', (call, code, message) => {
     expect(() => call(start())).toThrow(expect.objectContaining({ code, message: expect.stringMatching(message) }));
+  });
+
+  it('refuses an array in the place of the options of a read', async () => {
+    await expect(start().ones([2]).data(new Float32Array(2))).rejects.toThrow(/not a Float32Array.*into/);
   });
 
   it('says what a named device is missing', async () => {

@@ -2,7 +2,7 @@ import { describe, expect, it, vi } from 'vitest';
 import { nodePlatform } from '../../src/node-platform.ts';
 import { createRuntimeOn } from '../../src/runtime/api.ts';
 import { MAX_PENDING_DEPTH } from '../../src/runtime/engine.ts';
-import { start } from './harness.ts';
+import { altered, start } from './harness.ts';
 import { collect } from './stress.ts';
 
 const MIB = 2 ** 20;
@@ -129,6 +129,18 @@ describe.each(['cpu', 'wasm'])('memory on %s', (id) => {
     await expect(ones([4 * MIB]).ready()).rejects.toMatchObject({ code: 'OUT_OF_MEMORY' });
     expect(await ones([1]).add(1).item()).toBe(2);
   });
+});
+
+it("names a tensor that is larger than the machine's memory, which the system would grant and then kill for", async () => {
+  const cpu = async (options) => {
+    const [device] = await altered('cpu', () => ({}))(options);
+    return [{ ...device, info: { ...device.info, memoryBytes: 8 * MIB } }];
+  };
+  await expect(
+    start({}, { cpu })
+      .ones([4 * MIB])
+      .ready(),
+  ).rejects.toThrow(/cpu has no room for 16777216 more bytes/);
 });
 
 it('spills to the host when a device is full, and loses nothing', async () => {

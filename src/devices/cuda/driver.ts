@@ -103,7 +103,7 @@ export class Driver {
       await driver.offThread(driver.call('cuInit', 0));
       return driver;
     } catch (cause) {
-      throw new DeviceUnavailableError(`cuda is not available: ${messageOf(cause)}`, { cause });
+      throw new DeviceUnavailableError(messageOf(cause), { cause });
     }
   }
 

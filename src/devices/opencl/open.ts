@@ -44,6 +44,6 @@ export async function openOpencl(): Promise<Device[]> {
     if (devices.length === 0) throw new Error('no driver offers an OpenCL 1.2 device with a compiler');
     return devices;
   } catch (cause) {
-    throw new DeviceUnavailableError(`opencl is not available: ${messageOf(cause)}`, { cause });
+    throw new DeviceUnavailableError(messageOf(cause), { cause });
   }
 }

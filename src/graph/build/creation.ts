@@ -36,8 +36,7 @@ export function eye(rows: number, columns: number, dtype: DType): Node {
 /** The largest value below 1, so that rounding to a half keeps `rand` inside [0, 1). */
 const BELOW_ONE: Partial<Record<DType, number>> = { f16: 1 - 2 ** -11, bf16: 1 - 2 ** -8 };
 
-export function random(name: 'rand' | 'randn', requested: Shape, seed: number, dtype: DType): Node {
-  const shape = checkShape(name, requested);
+export function random(name: 'rand' | 'randn', shape: Shape, seed: number, dtype: DType): Node {
   if (!Number.isSafeInteger(seed))
     throw new ArgumentError(`${name}: the seed must be a whole number, not ${String(seed)}`);
   if (!isFloat(dtype)) throw new DTypeError(`${name}: needs a float dtype, not ${dtype}`);

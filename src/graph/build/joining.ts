@@ -1,10 +1,11 @@
 /** Nodes that put blocks side by side: concatenation, stacking and padding. */
+import { checkOptionTypes } from '../../core/arguments.ts';
 import { promote } from '../../core/dtype.ts';
 import { ArgumentError, ShapeError } from '../../core/errors.ts';
 import { checkAxis, checkShape, formatShape, type Shape, sameShape, sizeOf } from '../../core/shape.ts';
 import { Node } from '../node.ts';
 import { operation } from '../operation.ts';
-import { cast, checkNumber, scalar } from './elementwise.ts';
+import { cast, scalar } from './elementwise.ts';
 import { broadcastTo, sliceAxis, unsqueeze } from './views.ts';
 
 interface Block {
@@ -109,7 +110,8 @@ function padAxis(x: Node, axis: number, before: number, after: number, mode: 'ed
   return concat([head, widened], axis, 'pad');
 }
 
-export function pad(x: Node, requested: PadWidths, { mode = 'constant', value = 0 }: PadOptions): Node {
+export function pad(x: Node, requested: PadWidths, options: PadOptions): Node {
+  const { mode = 'constant', value = 0 } = checkOptionTypes('pad', options, { mode: 'checked later', value: 'number' });
   const widths = typeof requested === 'number' ? x.shape.map(() => [requested, requested]) : requested;
   const isPair = (pair: readonly number[]): boolean =>
     Array.isArray(pair) && pair.length === 2 && pair.every((width) => Number.isSafeInteger(width) && width >= 0);
@@ -118,7 +120,7 @@ export function pad(x: Node, requested: PadWidths, { mode = 'constant', value = 
       `pad: expected [before, after], both whole numbers from 0, for each axis of ${formatShape(x.shape)}`,
     );
   }
-  if (mode === 'constant') return padWithConstant(x, widths, checkNumber('pad', 'value', value));
+  if (mode === 'constant') return padWithConstant(x, widths, value);
   if (!['edge', 'reflect', 'wrap'].includes(mode)) throw new ArgumentError(`pad: unknown mode ${String(mode)}`);
   return widths.reduce((padded: Node, [before, after], axis) => padAxis(padded, axis, before, after, mode), x);
 }

@@ -1,4 +1,5 @@
 /** Reductions, and the normalisations made of them. Fusion turns each composite back into one step. */
+import { checkOptionTypes, type OptionTypes } from '../../core/arguments.ts';
 import { isFloat } from '../../core/dtype.ts';
 import { ShapeError } from '../../core/errors.ts';
 import { broadcastShapes, checkAxis, formatShape, sameShape, sizeOf } from '../../core/shape.ts';
@@ -6,7 +7,7 @@ import { labelled, Node } from '../node.ts';
 import { operation } from '../operation.ts';
 import type { ReduceOp } from '../step.ts';
 import { checkIndexable } from './creation.ts';
-import { binary, cast, checkNumber, floatOf, scalar, unary, wideFloatOf } from './elementwise.ts';
+import { binary, cast, floatOf, scalar, unary, wideFloatOf } from './elementwise.ts';
 import { type Axes, checkAxes, withShape } from './views.ts';
 
 function countOf(x: Node, axes: readonly number[]): number {
@@ -72,9 +73,18 @@ function reduceKeepingAxes(op: Reduction, x: Node, axes: readonly number[], ddof
   }
 }
 
+const REDUCE_OPTIONS: OptionTypes = { keepDims: 'boolean' };
+const VARIANCE_OPTIONS: OptionTypes = { ...REDUCE_OPTIONS, ddof: 'number' };
+
+/** NumPy and PyTorch let a lone number pass for a row of one. */
+function isAxisOfScalar({ shape }: Node, axis: Axes | undefined): boolean {
+  return shape.length === 0 && (axis === 0 || axis === -1);
+}
+
 export function reduce(op: Reduction, x: Node, requested: Axes | undefined, options: VarianceOptions = {}): Node {
-  const axes = checkAxes(op, requested ?? undefined, x.shape);
-  const kept = labelled(op, reduceKeepingAxes(op, x, axes, checkNumber(op, 'ddof', options.ddof ?? 0)), x);
+  checkOptionTypes(op, options, op === 'var' || op === 'std' ? VARIANCE_OPTIONS : REDUCE_OPTIONS);
+  const axes = isAxisOfScalar(x, requested) ? [] : checkAxes(op, requested ?? undefined, x.shape);
+  const kept = labelled(op, reduceKeepingAxes(op, x, axes, options.ddof ?? 0), x);
   return options.keepDims
     ? kept
     : withShape(
@@ -84,7 +94,7 @@ export function reduce(op: Reduction, x: Node, requested: Axes | undefined, opti
 }
 
 export function softmax(op: 'softmax' | 'logSoftmax', x: Node, axis: number): Node {
-  const axes = x.shape.length === 0 && (axis === 0 || axis === -1) ? [] : [checkAxis(op, axis, x.shape)];
+  const axes = isAxisOfScalar(x, axis) ? [] : [checkAxis(op, axis, x.shape)];
   if (x.byteLength === 0) return cast(x, floatOf(x.dtype));
   const result = inWideFloat(x, (wide) => {
     const shifted = binary('sub', wide, reduceNode('max', wide, axes));
@@ -118,7 +128,7 @@ export function layerNorm(x: Node, weight: Node | undefined, bias: Node | undefi
   const axes = Array.from({ length: rank }, (_, back) => checkAxis('layerNorm', back - rank, x.shape));
   const result = inWideFloat(x, (wide) => {
     const centred = centre(wide, axes);
-    const deviation = unary('sqrt', binary('add', varianceOf(centred, axes), checkNumber('layerNorm', 'eps', eps)));
+    const deviation = unary('sqrt', binary('add', varianceOf(centred, axes), eps));
     const normal = binary('mul', centred, unary('reciprocal', deviation));
     const scaled = weight ? binary('mul', normal, weight) : normal;
     return bias ? binary('add', scaled, bias) : scaled;

@@ -31,6 +31,8 @@ export function withShape(x: Node, shape: Shape): Node {
 
 export function reshape(x: Node, requested: Shape): Node {
   const free = Array.isArray(requested) ? requested.indexOf(-1) : -1;
+  if (free >= 0 && requested.lastIndexOf(-1) > free)
+    throw new ShapeError(`reshape: only one size of ${formatShape(requested)} may be -1`);
   const known = checkShape('reshape', free < 0 ? requested : requested.with(free, 1));
   const shape = free < 0 ? known : known.with(free, sizeOf(x.shape) / sizeOf(known));
   if (sizeOf(shape) !== sizeOf(x.shape) || !shape.every(Number.isInteger)) {

@@ -1,4 +1,5 @@
 /** Convolution and pooling, with PyTorch's shape rules. */
+import { checkOptionTypes, type OptionTypes } from '../../core/arguments.ts';
 import { promote } from '../../core/dtype.ts';
 import { ArgumentError, ShapeError } from '../../core/errors.ts';
 import { checkShape, formatShape, type Shape, sameShape } from '../../core/shape.ts';
@@ -28,6 +29,13 @@ export interface AveragePoolOptions extends PoolOptions {
   /** Whether padding counts in the divisor, as it does by default. */
   readonly countIncludePad?: boolean;
 }
+
+export const WINDOW_OPTIONS: OptionTypes = {
+  stride: 'checked later',
+  padding: 'checked later',
+  dilation: 'checked later',
+};
+const POOL_OPTIONS: OptionTypes = { ...WINDOW_OPTIONS, ceilMode: 'boolean' };
 
 interface Geometry {
   readonly window: Window;
@@ -120,6 +128,7 @@ function pool(op: 'max' | 'sum', image: Node, { window, outputSize }: Geometry):
 }
 
 export function maxPool2d(x: Node, size: Size2d, options: PoolOptions): Node {
+  checkOptionTypes('maxPool2d', options, POOL_OPTIONS);
   const pooled = (image: Node): Node => pool('max', image, slide('maxPool2d', image.shape, size, options, size));
   return labelled('maxPool2d', onBatch('maxPool2d', x, pooled), x);
 }
@@ -146,6 +155,7 @@ function tapsCounted(
 }
 
 export function avgPool2d(x: Node, size: Size2d, options: AveragePoolOptions): Node {
+  checkOptionTypes('avgPool2d', options, { ...POOL_OPTIONS, countIncludePad: 'boolean' });
   const averaged = (image: Node): Node => {
     const geometry = slide('avgPool2d', image.shape, size, options, size);
     const [rows, columns] = [0, 1].map((axis) => tapsCounted(image, geometry, axis, options.countIncludePad ?? true));
