@@ -44,8 +44,10 @@ function reduceHuge(angle: Value): [Value, Value] {
   const { builder } = angle;
   const { bits, count } = forType(angle, DIGITS);
   const upper = upperPart(angle);
-  // Scaled a round ahead: a shader compiler may multiply by the digit before a scale in the same round, and overflow.
-  const parts = [upper, angle.sub(upper)].map((part) => builder.variable(part.mul(2 ** -bits)));
+  // Shader compilers reorder products. So the scale is applied a round ahead, or the digit might come first and overflow,
+  // and it does not look constant, or the scales of all rounds might be folded into one that underflows.
+  const scale = angle.min(2 ** -bits);
+  const parts = [upper, angle.sub(upper)].map((part) => builder.variable(part.mul(scale)));
   const [coarse, fine] = [builder.variable(angle.like(0)), builder.variable(angle.like(0))];
   builder.loop(0, count, 1, (position) => {
     const digit = digitAt(position, angle);
@@ -58,7 +60,7 @@ function reduceHuge(angle: Value): [Value, Value] {
     }
     const finished = parts[0].gt(forType(angle, NEGLIGIBLE)).anyLane().not();
     builder.branch(finished, () => builder.break());
-    for (const part of parts) part.set(part.mul(2 ** -bits));
+    for (const part of parts) part.set(part.mul(scale));
   });
   const quarters = coarse.mul(4).round();
   const turns = quarters.fma(-0.25, coarse).add(fine);
