@@ -102,6 +102,7 @@ async function search(): Promise<void> {
     const setup = await bench.setUp(binding.job.step, binding.scalars);
     // Libraries are left out, as they are of a two-second race.
     const all = [...seat.device.candidates(binding.job.step)].filter(({ loadMs }) => !loadMs);
+    await Promise.all(all.map((candidate) => seat.device.compile(binding.job.step, candidate)));
     const firstTimes = new Map();
     for (const candidate of all) {
       const trial = await bench.prepare(setup, candidate);

@@ -1,7 +1,7 @@
 /** Races a step's candidates on one device, from where the last race for its bucket stopped. */
 import { DeviceLostError, OutOfMemoryError } from '../core/errors.ts';
 import type { HostBuffer } from '../core/host-buffer.ts';
-import { paced } from '../core/pacing.ts';
+import { attempt, pace, paced } from '../core/pacing.ts';
 import { type Candidate, candidateName } from '../kernels/program.ts';
 import type { Binding } from './binding.ts';
 import { quantile } from './samples.ts';
@@ -15,6 +15,8 @@ const CONTENDER_RATIO = 1.04;
 /** It has to win by this much, so that noise does not swap kernels back and forth. */
 const WINNING_RATIO = 0.98;
 const DUEL_ROUNDS = 3;
+/** Compiling is most of a race on a GPU, and drivers do it on threads of their own. */
+const COMPILED_AHEAD = 3;
 
 export interface RaceProgress {
   readonly tried: number;
@@ -24,6 +26,8 @@ export interface RaceProgress {
 
 export interface RaceRules {
   readonly budgetMs: number;
+  /** Somebody waits for it, so it may take several of the host's cores. */
+  readonly isUrgent?: boolean;
   isCancelled(): boolean;
   onProgress?(progress: RaceProgress): void;
 }
@@ -32,6 +36,7 @@ export class Race {
   readonly #binding: Binding;
   readonly #bench: Workbench;
   readonly #rules: RaceRules;
+  readonly #started = new Set<Candidate>();
   #leaderMs = 0;
   #reference: HostBuffer | undefined;
 
@@ -48,23 +53,39 @@ export class Race {
     const setup = await bench.setUp(job.step, scalars);
     let leader = await bench.prepare(setup, this.#binding.candidate as Candidate);
     this.#leaderMs = await bench.time(leader, Infinity);
-    let position = 0;
     let trialMs = 2 * this.#leaderMs;
-    for (const candidate of station.device.candidates(job.step)) {
-      if (position++ < standings.tried) continue;
+    const candidates = [...station.device.candidates(job.step)];
+    for (const [index, candidate] of candidates.entries()) {
+      if (index < standings.tried) continue;
       const name = candidateName(candidate);
       const before = bench.spentMs;
       if (this.#rules.isCancelled() || before + trialMs + (candidate.loadMs ?? 0) > this.#rules.budgetMs)
         return this.#leaderMs;
-      standings.tried = position;
+      standings.tried = index + 1;
+      await this.#compileAhead(candidates.slice(index, index + 1 + COMPILED_AHEAD));
       standings.updatedAt = Date.now();
       if (name !== candidateName(leader.candidate) && !standings.barred.has(name))
         leader = await this.#challenge(setup, leader, candidate);
       trialMs = (trialMs + bench.spentMs - before) / 2;
-      this.#rules.onProgress?.({ tried: position, bestMs: this.#leaderMs, kernel: candidateName(leader.candidate) });
+      this.#rules.onProgress?.({ tried: index + 1, bestMs: this.#leaderMs, kernel: candidateName(leader.candidate) });
     }
     standings.isComplete = true;
     return this.#leaderMs;
+  }
+
+  /** Devices keep what they compile. A failure recurs in the candidate's own turn. */
+  async #compileAhead(candidates: readonly Candidate[]): Promise<void> {
+    const { job, station, standings } = this.#binding;
+    if (!this.#rules.isUrgent || station.device.info.chip === 'host') return;
+    for (const candidate of candidates) {
+      if (candidate.loadMs || this.#started.has(candidate) || standings.barred.has(candidateName(candidate))) continue;
+      this.#started.add(candidate);
+      await this.#bench.spend(pace);
+      void attempt<unknown>(
+        () => station.device.compile(job.step, candidate),
+        () => undefined,
+      );
+    }
   }
 
   /** Returns whichever leads afterwards. */

@@ -175,7 +175,9 @@ export class Tuner {
 
   /** Races now, whatever the options say, and returns the winner's time. */
   race(binding: Binding, rules: RaceRules): Promise<number> {
-    return this.#onBench(binding.station, Infinity, (bench) => this.#race(bench, binding, rules));
+    return this.#onBench(binding.station, Infinity, (bench) =>
+      this.#race(bench, binding, { ...rules, isUrgent: true }),
+    );
   }
 
   /** The round trip of a tiny launch, or 0 if it cannot be had. */
