@@ -1,34 +1,37 @@
 /** Conversions between f32 and the bits of the two 16-bit floats, rounding to nearest even. */
+import { flipSign } from './maths/float.ts';
 import type { Value } from './value.ts';
 
 const MAGNITUDE = 0x7fffffff;
 const F32_INFINITY = 0x7f800000;
-/** The difference of the exponent biases, 127 − 15, in an f32's exponent field. */
-const REBIAS = 112 << 23;
-
-/** Shifts out `bits` low bits. Adding just under a half, plus the lowest kept bit, sends ties to even. */
-function shiftRounding(word: Value, bits: number): Value {
-  const odd = word.shiftRightUnsigned(bits).and(1);
-  return word.add(odd.add((1 << (bits - 1)) - 1)).shiftRightUnsigned(bits);
-}
+/** 2⁻¹⁴ and 2¹⁶ as the bits of an f32. */
+const HALF_SMALLEST_NORMAL = 113 << 23;
+const HALF_OVERFLOW = 143 << 23;
 
 export function fromBfloat(bits: Value): Value {
   return bits.shiftLeft(16).bitcast();
 }
 
 export function toBfloat(value: Value): Value {
-  return value.isNaN().select(0x7fc0, shiftRounding(value.bitcast(), 16));
+  const word = value.bitcast();
+  // Adding just under a half, plus the lowest kept bit, sends ties to even.
+  const rounded = word.add(word.shiftRightUnsigned(16).and(1).add(0x7fff));
+  return value.isNaN().select(0x7fc0, rounded.shiftRightUnsigned(16));
 }
 
 export function fromHalf(bits: Value): Value {
   const { builder } = bits;
   if (builder.dialect.nativeHalf) return builder.compute('fromHalf', 'f32', bits.lanes, [bits]);
-  const magnitude = bits.and(0x7fff);
-  const shifted = magnitude.shiftLeft(13);
-  const subnormal = magnitude.convert('f32').mul(2 ** -24);
-  const finite = magnitude.lt(0x400).select(subnormal.bitcast(), shifted.add(REBIAS));
-  const unsigned = magnitude.ge(0x7c00).select(shifted.or(F32_INFINITY), finite);
-  return unsigned.or(bits.and(0x8000).shiftLeft(16)).bitcast();
+  // With its exponent's field filled from the top, an infinity or NaN stays one, and any other number is 2¹¹² too large.
+  const word = bits.shiftLeft(16);
+  const normal = word
+    .and(MAGNITUDE)
+    .shiftRight(3)
+    .or(0x70000000)
+    .bitcast()
+    .mul(2 ** -112);
+  // That took a subnormal m × 2⁻¹⁴ for (1 + m) × 2⁻¹⁵. The correction is the smaller value only there.
+  return flipSign(normal.min(normal.fma(2, -(2 ** -14))), word);
 }
 
 export function toHalf(value: Value): Value {
@@ -36,9 +39,11 @@ export function toHalf(value: Value): Value {
   if (builder.dialect.nativeHalf) return builder.compute('toHalf', 'i32', value.lanes, [value]);
   const word = value.bitcast();
   const magnitude = word.and(MAGNITUDE);
-  // Below 2⁻¹⁴ a half is a whole multiple of 2⁻²⁴.
-  const multiple = magnitude.bitcast().mul(2 ** 24);
-  const normal = shiftRounding(magnitude.sub(REBIAS), 13).min(0x7c00);
-  const number = magnitude.lt(113 << 23).select(multiple.round().convert('i32'), normal);
+  const bounded = magnitude.min(HALF_OVERFLOW);
+  // Adding a number 2¹³ times as large rounds to a half's digits, and leaves them in the lowest bits. That number's
+  // own lowest bits hold the half's exponent.
+  const exponent = bounded.and(F32_INFINITY).max(HALF_SMALLEST_NORMAL);
+  const rounder = exponent.add(exponent.shiftRight(13)).add((13 << 23) - (HALF_SMALLEST_NORMAL >> 13));
+  const number = bounded.bitcast().add(rounder.bitcast()).bitcast().and(0x7fff);
   return magnitude.gt(F32_INFINITY).select(0x7e00, number).or(word.shiftRightUnsigned(16).and(0x8000));
 }

@@ -151,4 +151,9 @@ describe('work on a transposed view that is made ready', () => {
     expect(await result.data()).toEqual(expected);
     expect(await result.max().item()).toBe(expected.reduce((a, b) => Math.max(a, b)));
   });
+
+  it('stays one step where it has rows to reduce', async () => {
+    const x = await start().rand([rows, columns]).ready();
+    expect(await opsOf(await x.T.softmax().ready())).toEqual(['softmax']);
+  });
 });

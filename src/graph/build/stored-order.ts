@@ -15,15 +15,18 @@ const MAX_VISITED = 64;
 function sharedPermutation(root: Node): readonly number[] | undefined {
   let shared: readonly number[] | undefined;
   const found = new Set([root]);
+  const blocks = root.operation.kind === 'assemble' ? root.inputs : [root];
   for (const node of found) {
     const { operation: made, inputs, shape } = node;
-    if (made.kind === 'permute') {
-      shared ??= made.axes;
-      if (!sameShape(shared, made.axes)) return undefined;
-    } else if (made.kind === 'elementwise' || (made.kind === 'assemble' && node === root)) {
-      if (node.wanted || found.size > MAX_VISITED) return undefined;
-      for (const input of inputs) if (made.kind === 'assemble' || sameShape(input.shape, shape)) found.add(input);
-    } else if (made.kind !== 'scalar') return undefined;
+    // A row's statistics are fused with the work on that row, which a permutation would come between.
+    if (made.kind === 'reduce' || (node.wanted && !node.stored) || found.size > MAX_VISITED) return undefined;
+    const isFull = blocks.some((block) => sameShape(block.shape, shape));
+    if (made.kind === 'elementwise' || node === root || (made.kind === 'reshape' && !isFull)) {
+      for (const input of inputs) found.add(input);
+    } else if (isFull && made.kind !== 'scalar') {
+      if (made.kind !== 'permute' || !sameShape(shared ?? made.axes, made.axes)) return undefined;
+      shared = made.axes;
+    }
   }
   return shared;
 }
@@ -50,7 +53,9 @@ export function inStoredOrder(node: Node): Node {
   if (node.byteLength < MIN_BYTES) return node;
   // A view that is made ready for the first time is copied.
   if (node.operation.kind === 'permute') return node.record && node.inputs[0].stored ? node.inputs[0] : node;
-  const axes = node.consumers > 0 || node.running ? undefined : sharedPermutation(node);
+  const { kind } = node.operation;
+  const mayTurn = (kind === 'elementwise' || kind === 'assemble') && node.consumers === 0 && !node.running;
+  const axes = mayTurn ? sharedPermutation(node) : undefined;
   if (!axes) return node;
   const order = axes.map((_, axis) => axes.indexOf(axis));
   const twin = transposedTwin(node, order);

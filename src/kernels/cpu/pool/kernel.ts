@@ -112,7 +112,15 @@ export function poolSeparable(builder: Builder, spec: Bound<PoolSpec>): void {
   // Lines start a vector late, since that is how far the overlapping vector can reach back.
   const lineOf = (row: Value): Value => base.add(row.sub(rows.start).mul(pitch)).add(imageLanes).sub(left);
   const [identity] = reducerOf(builder, spec, imageLanes).identity;
-  builder.loop(base, base.add(area), imageLanes, (at) => builder.store(lines, at, identity));
+  builder.loop(base, base.add(area), pitch, (line) => {
+    const place = (column: Value): Value => line.add(column.add(imageLanes).sub(left).max(0).min(pitch));
+    const clear = (start: Value, end: Value): void =>
+      builder.loop(start, end, imageLanes, (at) =>
+        builder.store(lines, at.min(line.add(pitch).sub(imageLanes)), identity),
+      );
+    clear(line, place(inside.start));
+    clear(place(inside.end), line.add(pitch));
+  });
 
   const vector = { axis: 3, lanes };
   const { dtype } = spec.epilogue.terms[spec.epilogue.terms.length - 1];

@@ -1,5 +1,5 @@
 /** Pooling. A window that never meets the padding is also an ordinary reduction over a strided view. */
-import { BYTES } from '../../../core/dtype.ts';
+import { BYTES, isHalf } from '../../../core/dtype.ts';
 import { collapseAxes, contiguous } from '../../../core/layout.ts';
 import { roundUp, sizeOf } from '../../../core/shape.ts';
 import type { PoolStep, Term } from '../../../graph/step.ts';
@@ -132,9 +132,12 @@ export function poolRecipes(given: PoolStep, target: CpuTarget): Iterable<Recipe
   if (!reduction) return recipesOf(step, target, [separable]);
   const direct = reductionFamily('pool.direct', reduction, target) as Family<Sharing>;
   const overlaps = step.output.length * sizeOf(step.window.size) > 1.5 * sizeOf(step.imageShape);
+  // Halves are cheaper to convert where they lie than to pick out first.
+  const picksHalves =
+    isHalf(step.inputs[step.image].dtype) && step.window.stride[1] > 1 && step.outputShape[3] >= TILE_GRANULE;
   return recipesOf(
     step,
     target,
-    overlaps && step.output.length > TILE_GRANULE ? [separable, direct] : [direct, separable],
+    (overlaps || picksHalves) && step.output.length > TILE_GRANULE ? [separable, direct] : [direct, separable],
   );
 }

@@ -4,6 +4,7 @@
  * The key is the value, reversed when the smallest are wanted. NaN becomes an infinity, and the sign bit of the rank
  * puts it on the right side of a true infinity. The rank's other bits are the position.
  */
+import type { AccessOptions } from '../../../ir/builder.ts';
 import type { Memory } from '../../../ir/kernel.ts';
 import type { Value } from '../../../ir/value.ts';
 import type { BufferSlot } from '../../launch.ts';
@@ -56,8 +57,8 @@ export function pick(condition: Value, a: Entry, b: Entry): Entry {
   return { key: condition.select(a.key, b.key), rank: condition.select(a.rank, b.rank) };
 }
 
-export function loadEntry({ keys, ranks }: Entries, at: Value): Entry {
-  return { key: at.builder.load(keys, at), rank: at.builder.load(ranks, at) };
+export function loadEntry({ keys, ranks }: Entries, at: Value, options?: AccessOptions): Entry {
+  return { key: at.builder.load(keys, at, options), rank: at.builder.load(ranks, at, options) };
 }
 
 export function storeEntry({ keys, ranks }: Entries, at: Value, { key, rank }: Entry): void {

@@ -34,7 +34,7 @@ export function floorOfRow(
 /** Vectors of groups that are handled together. */
 export const GROUP_VECTORS = 4;
 /** Reading this many elements costs about as much as one more entering the heap. */
-const SAMPLE_PER_WINNER = 1024;
+export const SAMPLE_PER_WINNER = 1024;
 
 /** Found by the task itself, in a row of scratch per thread. `groups` is a multiple of `GROUP_VECTORS` vectors. */
 export interface ChunkFloorSpec {

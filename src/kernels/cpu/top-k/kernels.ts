@@ -5,7 +5,7 @@ import type { Value } from '../../../ir/value.ts';
 import { decode, REGISTER_TYPE } from '../../../ops/storage.ts';
 import type { Bound, BufferSlot, ValueSlot } from '../../launch.ts';
 import { range } from '../shuffles.ts';
-import { type AxisSpec, boxOfTask, forEachIn } from '../tasks.ts';
+import { type AxisSpec, boxOfTask, forEachIn, type Interval } from '../tasks.ts';
 import {
   beats,
   type EntriesSpec,
@@ -20,6 +20,7 @@ import {
   storeEntry,
 } from './entries.ts';
 import { type ChunkFloorSpec, floorOfChunk, floorOfRow, type RowFloorSpec } from './floors.ts';
+import { listCandidates, rankCandidates, type ShortlistSpec } from './shortlist.ts';
 
 /** Vectors that share one test against the threshold. */
 const SCAN_UNROLL = 4;
@@ -50,93 +51,112 @@ export interface SelectSpec {
   readonly lists: ListsSpec;
   readonly rowFloor?: RowFloorSpec;
   readonly chunkFloor?: ChunkFloorSpec;
+  /** For rows of one chunk. The heap then takes only those where ties let too many past the floor. */
+  readonly shortlist?: ShortlistSpec;
 }
 
-/** Nearly every element loses to the worst entry of the heap, and vectors find that out several at a time. */
+type Load = (at: Value, lanes: number, offset?: number) => Value;
+
+/**
+ * Leaves the best of a chunk in the heap, and returns how many that is. Nearly every element is under the floor `least`
+ * or loses to the worst entry of the heap, and vectors find that out several at a time.
+ */
+function fillHeap(spec: Bound<SelectSpec>, heap: Heap, chunk: Interval, least: Value, load: Load): Value {
+  const { builder } = least;
+  const { largest, lanes, lists, rowFloor, chunkFloor } = spec;
+  const isInteger = least.type === 'i32';
+  const count = builder.variable(builder.index(0));
+  const next = builder.variable(chunk.start);
+
+  /** Offers the elements from `next` on whose keys `fails` lets through, until `offer` breaks. NaN never fails. */
+  const scan = (
+    fails: (keys: Value) => Value,
+    offer: (entry: Entry, at: Value) => void,
+    isOver?: () => Value,
+  ): void => {
+    const passes = (at: Value, width: number, vectors: number): Value =>
+      range(vectors)
+        .map((vector) => fails(oriented(load(at, width, vector * width), largest)))
+        .reduce((all, mask) => all.and(mask))
+        .not()
+        .anyLane();
+    const offerEach = (from: Value, to: Value): void =>
+      builder.loop(from, to, 1, (at) =>
+        builder.branch(passes(at, 1, 1), () => offer(entryOf(load(at, 1), at, largest), at)),
+      );
+    const block = lanes * SCAN_UNROLL;
+    const start = next.add(0);
+    const rest = chunk.end.sub(chunk.end.sub(start).rem(block));
+    builder.loop(start, rest, block, (first) =>
+      builder.branch(passes(first, lanes, SCAN_UNROLL), () => {
+        builder.loop(first, first.add(block), lanes, (at) =>
+          builder.branch(passes(at, lanes, 1), () => offerEach(at, at.add(lanes))),
+        );
+        if (isOver) builder.branch(isOver(), () => builder.break());
+      }),
+    );
+    offerEach(rest, chunk.end);
+  };
+
+  const append = (entry: Entry, at: Value): void =>
+    builder.branch(count.lt(lists.capacity).and(entry.key.ge(least)), () => {
+      heap.push(count, entry);
+      count.set(count.add(1));
+      next.set(at.add(1));
+    });
+  if (rowFloor || chunkFloor)
+    scan(
+      (keys) => keys.lt(least),
+      append,
+      () => count.eq(lists.capacity),
+    );
+  else
+    builder.loop(chunk.start, chunk.start.add(lists.capacity).min(chunk.end), 1, (at) =>
+      append(entryOf(load(at, 1), at, largest), at),
+    );
+
+  builder.branch(count.eq(lists.capacity), () => {
+    // A NaN at the root loses even to an equal key, when the smallest are wanted: then nothing may fail.
+    const thresholdOf = ({ key, rank }: Entry): Value =>
+      isInteger || largest ? key : rank.lt(0).select(key, Number.NaN);
+    const threshold = builder.variable(thresholdOf(heap.at(0)));
+    const thresholds = builder.variable(threshold.splat(lanes));
+    const replace = (entry: Entry): void =>
+      builder.branch(beats(entry, heap.at(0)), () => {
+        heap.replaceRoot(count, entry);
+        threshold.set(thresholdOf(heap.at(0)));
+        thresholds.set(threshold);
+      });
+    scan((keys) => keys.le(keys.lanes === 1 ? threshold : thresholds), replace);
+  });
+
+  return count;
+}
+
 export function selectBest(builder: Builder, spec: Bound<SelectSpec>): void {
-  const { source, dtype, largest, lanes, lists, rowFloor, chunkFloor } = spec;
+  const { source, dtype, largest, lanes, lists, rowFloor, chunkFloor, shortlist } = spec;
   const [rows, chunk] = boxOfTask(builder, spec.axes);
   const heap = new Heap(spec.heaps, builder.builtin('thread').mul(spec.heaps.pitch));
-  const isInteger = REGISTER_TYPE[dtype] === 'i32';
-  const lowest = builder.constant(REGISTER_TYPE[dtype], isInteger ? -(2 ** 31) : -Infinity);
+  const lowest = builder.constant(REGISTER_TYPE[dtype], REGISTER_TYPE[dtype] === 'i32' ? -(2 ** 31) : -Infinity);
   forEachIn(rows, (row) => {
     const base = row.mul(spec.axes[1].extent);
-
-    const count = builder.variable(builder.index(0));
-    const next = builder.variable(chunk.start);
-    const load = (at: Value, width: number, offset = 0): Value =>
+    const load: Load = (at, width, offset) =>
       decode(builder.load(source, base.add(at), { lanes: width, offset }), dtype);
-
     const keysAt = (at: Value): Value => oriented(load(at, lanes), largest);
     let least = lowest;
     if (rowFloor) least = floorOfRow(rowFloor, row, dtype, largest);
     if (chunkFloor) least = floorOfChunk(chunkFloor, chunk, lists.capacity, lowest.splat(lanes), keysAt);
 
-    /** Offers the elements from `next` on whose keys `fails` lets through, until `offer` breaks. NaN never fails. */
-    const scan = (
-      fails: (keys: Value) => Value,
-      offer: (entry: Entry, at: Value) => void,
-      isOver?: () => Value,
-    ): void => {
-      const passes = (at: Value, width: number, vectors: number): Value =>
-        range(vectors)
-          .map((vector) => fails(oriented(load(at, width, vector * width), largest)))
-          .reduce((all, mask) => all.and(mask))
-          .not()
-          .anyLane();
-      const offerEach = (from: Value, to: Value): void =>
-        builder.loop(from, to, 1, (at) =>
-          builder.branch(passes(at, 1, 1), () => offer(entryOf(load(at, 1), at, largest), at)),
-        );
-      const block = lanes * SCAN_UNROLL;
-      const start = next.add(0);
-      const rest = chunk.end.sub(chunk.end.sub(start).rem(block));
-      builder.loop(start, rest, block, (first) =>
-        builder.branch(passes(first, lanes, SCAN_UNROLL), () => {
-          builder.loop(first, first.add(block), lanes, (at) =>
-            builder.branch(passes(at, lanes, 1), () => offerEach(at, at.add(lanes))),
-          );
-          if (isOver) builder.branch(isOver(), () => builder.break());
-        }),
-      );
-      offerEach(rest, chunk.end);
-    };
-
-    const append = (entry: Entry, at: Value): void =>
-      builder.branch(count.lt(lists.capacity).and(entry.key.ge(least)), () => {
-        heap.push(count, entry);
-        count.set(count.add(1));
-        next.set(at.add(1));
-      });
-    if (rowFloor || chunkFloor)
-      scan(
-        (keys) => keys.lt(least),
-        append,
-        () => count.eq(lists.capacity),
-      );
-    else
-      builder.loop(chunk.start, chunk.start.add(lists.capacity).min(chunk.end), 1, (at) =>
-        append(entryOf(load(at, 1), at, largest), at),
-      );
-
-    builder.branch(count.eq(lists.capacity), () => {
-      // A NaN at the root loses even to an equal key, when the smallest are wanted: then nothing may fail.
-      const thresholdOf = ({ key, rank }: Entry): Value =>
-        isInteger || largest ? key : rank.lt(0).select(key, Number.NaN);
-      const threshold = builder.variable(thresholdOf(heap.at(0)));
-      const thresholds = builder.variable(threshold.splat(lanes));
-      const replace = (entry: Entry): void =>
-        builder.branch(beats(entry, heap.at(0)), () => {
-          heap.replaceRoot(count, entry);
-          threshold.set(thresholdOf(heap.at(0)));
-          thresholds.set(threshold);
-        });
-      scan((keys) => keys.le(keys.lanes === 1 ? threshold : thresholds), replace);
-    });
-
     const list = row.mul(lists.perRow).add(chunk.part);
-    if (lists.stored) builder.store(lists.stored.counts, list, count.convert('i32'));
-    heap.drain(count, (place, entry) => emit(lists, list, place, entry));
+    const place = (at: Value, entry: Entry): void => emit(lists, list, at, entry);
+    const byHeap = (): void => {
+      const count = fillHeap(spec, heap, chunk, least, load);
+      if (lists.stored) builder.store(lists.stored.counts, list, count.convert('i32'));
+      heap.drain(count, place);
+    };
+    if (!shortlist) return byHeap();
+    const count = listCandidates(shortlist, chunk, least, load);
+    builder.branch(count.lt(shortlist.most), () => rankCandidates(shortlist, count, lists.capacity, place), byHeap);
   });
 }
 

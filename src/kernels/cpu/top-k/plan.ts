@@ -21,8 +21,9 @@ import {
   TILE_GRANULE,
 } from '../tasks.ts';
 import type { EntriesSpec } from './entries.ts';
-import { type ChunkFloorSpec, GROUP_VECTORS, type RowFloorSpec } from './floors.ts';
+import { type ChunkFloorSpec, GROUP_VECTORS, type RowFloorSpec, SAMPLE_PER_WINNER } from './floors.ts';
 import { type ListsSpec, mergeLists, type SelectSpec, selectBest } from './kernels.ts';
+import type { ShortlistSpec } from './shortlist.ts';
 
 interface Selection extends Pick<TopKStep, 'rows' | 'length' | 'k' | 'largest'> {
   readonly dtype: DType;
@@ -48,6 +49,8 @@ const MIN_ROW_FLOOR_K = 64;
  */
 const SORTED_CHUNK = 1024;
 const GROUPS_PER_WINNER = 2;
+/** Of distinct values in random order, about 1.4 for each winner reach the floor. */
+const LISTED_PER_WINNER = 2;
 /** Smaller groups would exclude too little to repay a second selection. */
 const MIN_GROUP = 4;
 
@@ -112,6 +115,15 @@ function allocateEntries(writer: ProgramWriter, dtype: DType, count: number): En
   };
 }
 
+function shortlistOf(writer: ProgramWriter, selection: Selection, lanes: number, threads: number): ShortlistSpec {
+  const { length, k, dtype, largest } = selection;
+  const most = Math.max(LISTED_PER_WINNER * k, TILE_GRANULE);
+  const pitch = roundUp(Math.max(most + lanes, length / lanes + 1), TILE_GRANULE);
+  const numbers = buffer(writer.allocate(threads * pitch * BYTES.i32), 'i32', true);
+  const entries = allocateEntries(writer, dtype, threads * pitch);
+  return { ...entries, numbers, most: size(most), pitch: size(pitch), lanes, largest };
+}
+
 /** The lists of each round, from `chunks` per row down to one. Rounds take turns in two sets of buffers. */
 function roundsOf(
   writer: ProgramWriter,
@@ -149,6 +161,8 @@ function writeSelection(writer: ProgramWriter, selection: Selection, schedule: T
   const options = launchOptions('top_k_select', sizeOf(parts), schedule, target);
   const pitch = kept + TILE_GRANULE;
   const rounds = roundsOf(writer, selection, parts[1], chunk);
+  // A floor from just a sample of the row lets too many through.
+  const isListed = schedule.floor === 'chunk' && parts[1] === 1 && length <= k * SAMPLE_PER_WINNER;
   const spec: SelectSpec = {
     source: buffer(selection.source, ELEMENT_TYPE[dtype]),
     dtype,
@@ -159,6 +173,7 @@ function writeSelection(writer: ProgramWriter, selection: Selection, schedule: T
     lists: rounds[0],
     rowFloor,
     chunkFloor: schedule.floor === 'chunk' ? chunkFloorOf(writer, selection, lanes, options.threads) : undefined,
+    shortlist: isListed ? shortlistOf(writer, selection, lanes, options.threads) : undefined,
   };
   writer.launches.push(launchOf(selectBest, spec, options));
   for (let round = 1; round < rounds.length; round++) {
