@@ -4,8 +4,8 @@ import { resolve } from 'node:path';
 import { type BuildOptions, build, type Metafile, type Plugin } from 'esbuild';
 
 const LIBRARY = 'src/node.ts';
-/** Needed at import, and too small to repay being found and loaded apart. */
-const INLINED_PACKAGES = ['env-paths'];
+/** Needed for a first result, and the parts that are used are too small to repay being found and loaded apart. */
+const INLINED_PACKAGES = ['env-paths', 'valibot'];
 
 /** Importing a built-in module, unlike requiring it, runs every getter on it, which loads streams and more. */
 const requireBuiltins: Plugin = {

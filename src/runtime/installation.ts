@@ -80,8 +80,7 @@ export class Installation {
     this.#starting ??= (async (): Promise<void> => {
       // Devices that could not close still serve, and whoever asked for that has been told.
       await this.#closing?.catch(() => {});
-      await this.tuner.load();
-      await this.fleet.start();
+      await Promise.all([this.tuner.load(), this.fleet.start()]);
       await this.#measureRivals();
     })().finally(() => {
       this.#starting = undefined;

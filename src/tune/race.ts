@@ -10,11 +10,17 @@ import type { Setup, Trial, Workbench } from './workbench.ts';
 
 /** One cold run this many times the leader's drops a candidate. */
 const HOPELESS_RATIO = 2.5;
+/** What any first run may lose to faulting its code in and waking threads. */
+const COLD_MS = 0.5;
 /** A candidate within this of the leader's time is timed again, in turns with it. */
 const CONTENDER_RATIO = 1.04;
 /** It has to win by this much, so that noise does not swap kernels back and forth. */
 const WINNING_RATIO = 0.98;
 const DUEL_ROUNDS = 3;
+/** Among many duels some are won by luck, so a race ends with the default, the leader and the next few in turns. */
+const RUNNERS_UP = 3;
+const FINALIST_RATIO = 1.5;
+const FINAL_ROUNDS = { least: 3, most: 15 };
 /** Compiling is most of a race on a GPU, and drivers do it on threads of their own. */
 const COMPILED_AHEAD = 3;
 
@@ -37,6 +43,8 @@ export class Race {
   readonly #bench: Workbench;
   readonly #rules: RaceRules;
   readonly #started = new Set<Candidate>();
+  /** Of those timed in this race, against the leader of the moment. */
+  readonly #timesMs = new Map<Candidate, number>();
   #leaderMs = 0;
   #reference: HostBuffer | undefined;
 
@@ -69,8 +77,45 @@ export class Race {
       trialMs = (trialMs + bench.spentMs - before) / 2;
       this.#rules.onProgress?.({ tried: index + 1, bestMs: this.#leaderMs, kernel: candidateName(leader.candidate) });
     }
-    standings.isComplete = true;
+    standings.isComplete = await this.#holdFinal(setup, leader, candidates[0]);
     return this.#leaderMs;
+  }
+
+  /** Says whether there was time for it. */
+  async #holdFinal(setup: Setup, leader: Trial, usual: Candidate): Promise<boolean> {
+    const { standings } = this.#binding;
+    const bench = this.#bench;
+    const close = [...this.#timesMs].filter(([, ms]) => ms < FINALIST_RATIO * this.#leaderMs);
+    const runnersUp = close.sort((a, b) => a[1] - b[1]).map(([candidate]) => candidate);
+    const trials = new Map([[candidateName(leader.candidate), leader]]);
+    for (const candidate of [usual, ...runnersUp]) {
+      const name = candidateName(candidate);
+      if (trials.size < 2 + RUNNERS_UP && !trials.has(name) && !standings.barred.has(name))
+        await this.#guarded(candidate, async () => trials.set(name, await bench.prepare(setup, candidate)));
+    }
+    const field = [...trials.values()].map((trial) => ({ trial, times: [] as number[] }));
+    for (let round = 0; round < FINAL_ROUNDS.most && field.length > 1; round++) {
+      if (this.#rules.isCancelled() || bench.spentMs + field.length * this.#leaderMs > this.#rules.budgetMs) {
+        if (round < FINAL_ROUNDS.least) return false;
+        break;
+      }
+      for (const { trial, times } of field) times.push(await bench.time(trial));
+    }
+    const isUsual = ({ candidate }: Trial): boolean => candidateName(candidate) === candidateName(usual);
+    const results = field.map(({ trial, times }) => ({ trial, ms: quantile(times, 0.5) ?? this.#leaderMs }));
+    const usualMs = results.find(({ trial }) => isUsual(trial))?.ms;
+    const scoreOf = ({ trial, ms }: (typeof results)[number]): number => (isUsual(trial) ? ms * WINNING_RATIO : ms);
+    const [{ trial: best, ms }] = results.sort((a, b) => scoreOf(a) - scoreOf(b));
+    if (best !== leader && !isUsual(best) && !(await this.#verify(leader, best))) return true;
+    this.#crown(best, ms, usualMs ? usualMs / ms : standings.speedUp, isUsual(best));
+    return true;
+  }
+
+  #crown({ candidate, routine }: Trial, ms: number, speedUp: number, isUsual: boolean): void {
+    const winner = isUsual ? undefined : candidateName(candidate);
+    Object.assign(this.#binding.standings, { winner, speedUp, updatedAt: Date.now() });
+    this.#leaderMs = ms;
+    this.#binding.adopt(candidate, routine, ms);
   }
 
   /** Devices keep what they compile. A failure recurs in the candidate's own turn. */
@@ -91,32 +136,36 @@ export class Race {
   /** Returns whichever leads afterwards. */
   async #challenge(setup: Setup, leader: Trial, candidate: Candidate): Promise<Trial> {
     const { standings } = this.#binding;
-    const name = candidateName(candidate);
-    let challenger: Trial | undefined;
-    try {
-      challenger = await this.#bench.prepare(setup, candidate);
+    const trials = [leader];
+    await this.#guarded(candidate, async () => {
+      const challenger = await this.#bench.prepare(setup, candidate);
+      trials.push(challenger);
       const ratio = await this.#timeAgainst(leader, challenger);
-      if (ratio < WINNING_RATIO && (await this.#verify(leader, challenger))) {
-        this.#leaderMs *= ratio;
-        standings.speedUp = (standings.winner === candidateName(leader.candidate) ? standings.speedUp : 1) / ratio;
-        standings.winner = name;
-        this.#binding.adopt(candidate, challenger.routine, this.#leaderMs);
-        this.#bench.release(leader.blocks);
-        return challenger;
-      }
-      if (ratio < WINNING_RATIO) standings.barred.add(name);
+      this.#timesMs.set(candidate, ratio * this.#leaderMs);
+      if (ratio >= WINNING_RATIO || !(await this.#verify(leader, challenger))) return;
+      const lead = standings.winner === candidateName(leader.candidate) ? standings.speedUp : 1;
+      this.#crown(challenger, this.#leaderMs * ratio, lead / ratio, false);
+      trials.reverse();
+    });
+    const [winner, loser] = trials;
+    this.#bench.release(loser?.blocks ?? []);
+    return winner;
+  }
+
+  /** A candidate that fails for any reason but room is barred. */
+  async #guarded(candidate: Candidate, work: () => Promise<unknown>): Promise<void> {
+    try {
+      await work();
     } catch (error) {
-      if (!(error instanceof OutOfMemoryError)) standings.barred.add(name);
+      if (!(error instanceof OutOfMemoryError)) this.#binding.standings.barred.add(candidateName(candidate));
       if (error instanceof DeviceLostError) throw error;
     }
-    this.#bench.release(challenger?.blocks ?? []);
-    return leader;
   }
 
   /** The challenger's time over the leader's. */
   async #timeAgainst(leader: Trial, challenger: Trial): Promise<number> {
     const bench = this.#bench;
-    const ratios = [(await bench.time(challenger, HOPELESS_RATIO * this.#leaderMs)) / this.#leaderMs];
+    const ratios = [(await bench.time(challenger, HOPELESS_RATIO * this.#leaderMs + COLD_MS)) / this.#leaderMs];
     if (ratios[0] > CONTENDER_RATIO) return ratios[0];
     // Clocks and neighbours drift, so only times taken side by side are compared.
     ratios.length = 0;
@@ -128,11 +177,13 @@ export class Race {
     return quantile(ratios, 0.6) as number;
   }
 
-  /** The first leader is the default or an earlier verified winner, so its output is the reference. */
+  /** The first leader is the default or an earlier verified winner, so its output is the reference. Bars a wrong one. */
   async #verify(leader: Trial, challenger: Trial): Promise<boolean> {
     const bench = this.#bench;
     this.#reference ??= await bench.result(leader);
     const [expected, actual] = [this.#reference, await bench.result(challenger)];
-    return bench.spend(() => paced(agree(leader.setup.step, expected, actual)));
+    const isRight = await bench.spend(() => paced(agree(leader.setup.step, expected, actual)));
+    if (!isRight) this.#binding.standings.barred.add(candidateName(challenger.candidate));
+    return isRight;
   }
 }
