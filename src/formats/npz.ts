@@ -132,50 +132,61 @@ async function readCompressed(entry: FileEntry, allocate: HostAllocator): Promis
   }
 }
 
-/** The archive's arrays by name, once its directory is known to promise nothing absurd. */
-async function listArrays(source: ByteSource, maxBytes: number): Promise<Map<string, FileEntry>> {
-  const arrays = new Map<string, FileEntry>();
-  let count = 0;
-  let packedBytes = 0;
-  let unpackedBytes = 0;
+/** The library's entries take some 20 kB each, so they are listed anew for each pass and never held together. */
+async function* arraysIn(source: ByteSource): AsyncGenerator<[string, FileEntry]> {
   // Names are only ever keys, never paths.
   const archive = new ZipReader(new SourceReader(source), { filenameValidation: 'tolerant' });
-  for await (const entry of archive.getEntriesGenerator()) {
-    if (++count > MAX_TENSORS) throw new FileError(`the archive has over the limit of ${MAX_TENSORS} entries`);
+  let count = 0;
+  const onprogress = (_: number, total: number): undefined => {
+    count = total;
+  };
+  for await (const entry of archive.getEntriesGenerator({ onprogress })) {
+    if (count > MAX_TENSORS) throw new FileError(`the archive has over the limit of ${MAX_TENSORS} entries`);
     await pace();
-    if (entry.directory) continue;
-    const { filename, compressedSize, uncompressedSize, compressionMethod } = entry;
+    const { directory, filename } = entry;
+    if (directory) continue;
     if (!filename.endsWith(SUFFIX)) throw new FileError(`the archive holds ${quote(filename)}, which is no npy array`);
-    const name = filename.slice(0, -SUFFIX.length);
-    if (arrays.has(name)) throw new FileError(`the archive holds ${quote(filename)} twice`);
+    yield [filename.slice(0, -SUFFIX.length), entry];
+  }
+}
+
+/** Refuses a directory that promises anything absurd. */
+async function checkDirectory(source: ByteSource, maxBytes: number): Promise<void> {
+  const names = new Set<string>();
+  let packedBytes = 0;
+  let unpackedBytes = 0;
+  for await (const [name, { filename, compressedSize, uncompressedSize, compressionMethod }] of arraysIn(source)) {
+    if (names.has(name)) throw new FileError(`the archive holds ${quote(filename)} twice`);
     if (uncompressedSize > compressedSize * (compressionMethod === STORED ? 1 : DEFLATE_RATIO)) {
       throw new FileError(`${quote(filename)} claims ${uncompressedSize} bytes, more than its ${compressedSize} hold`);
     }
     packedBytes += compressedSize;
     unpackedBytes += uncompressedSize;
-    arrays.set(name, entry);
+    names.add(name);
   }
   if (packedBytes > source.size) throw new FileError(`${TRUNCATED}, or its entries overlap`);
   if (unpackedBytes > maxBytes) {
     const growth = `its ${source.size} bytes unpack to ${unpackedBytes}, over the limit of ${maxBytes}`;
     throw new FileError(`${growth}; pass a larger maxBytes if you trust it`);
   }
-  return arrays;
 }
 
-export async function readNpz(
+export function readNpz(
   source: ByteSource,
   allocate: HostAllocator,
   maxBytes: number,
 ): Promise<Map<string, FileTensor>> {
-  const tensors = new Map<string, FileTensor>();
-  for (const [name, entry] of await unzipping(() => listArrays(source, maxBytes))) {
-    const isStored = entry.compressionMethod === STORED && !entry.encrypted;
-    const read = (): Promise<FileTensor> =>
-      isStored ? readStored(source, entry, allocate) : readCompressed(entry, allocate);
-    tensors.set(name, await naming(`array ${quote(name)}`, () => unzipping(read)));
-  }
-  return tensors;
+  return unzipping(async () => {
+    await checkDirectory(source, maxBytes);
+    const tensors = new Map<string, FileTensor>();
+    for await (const [name, entry] of arraysIn(source)) {
+      const isStored = entry.compressionMethod === STORED && !entry.encrypted;
+      const read = (): Promise<FileTensor> =>
+        isStored ? readStored(source, entry, allocate) : readCompressed(entry, allocate);
+      tensors.set(name, await naming(`array ${quote(name)}`, () => unzipping(read)));
+    }
+    return tensors;
+  });
 }
 
 function streamOf(spans: Spans): ReadableStream<Uint8Array> {

@@ -2,6 +2,7 @@
 import { BYTES } from '../core/dtype.ts';
 import { FileError } from '../core/errors.ts';
 import type { HostAllocator, HostTensor } from '../core/host-buffer.ts';
+import { hasTooManyParts, MAX_JSON_PARTS } from '../core/json.ts';
 import { pace } from '../core/pacing.ts';
 import { formatShape, roundUp } from '../core/shape.ts';
 import { type ByteReader, naming, quote, readBytes, type Spans, TRUNCATED, viewOf } from './bytes.ts';
@@ -16,7 +17,7 @@ import {
 } from './elements.ts';
 
 export const LENGTH_BYTES = 8;
-/** Room for `MAX_TENSORS` entries, while parsing stays within a few hundred megabytes whatever the text. */
+/** Room for `MAX_TENSORS` entries. */
 const MAX_HEADER_BYTES = 2 ** 25;
 const METADATA = '__metadata__';
 const TYPES = new Map(Object.keys(STORED_BYTES).map((type) => [type.toUpperCase(), type as StoredType]));
@@ -45,18 +46,22 @@ function parseEntry(name: string, entry: unknown): Entry {
   return parsed;
 }
 
+function parseHeader(bytes: Uint8Array): Record<string, unknown> {
+  try {
+    const text = new TextDecoder('utf-8', { fatal: true }).decode(bytes);
+    if (!hasTooManyParts(text)) return JSON.parse(text);
+  } catch (cause) {
+    throw new FileError('the safetensors header is not valid JSON', { cause });
+  }
+  throw new FileError(`the header has over the limit of ${MAX_JSON_PARTS} parts`);
+}
+
 async function readEntries(reader: ByteReader): Promise<Entry[]> {
   const length = viewOf(await readBytes(reader, LENGTH_BYTES)).getBigUint64(0, true);
   if (length > MAX_HEADER_BYTES) {
     throw new FileError(`the header's ${length} bytes are over the limit of ${MAX_HEADER_BYTES}`);
   }
-  const bytes = await readBytes(reader, Number(length));
-  let header: Record<string, unknown>;
-  try {
-    header = JSON.parse(new TextDecoder('utf-8', { fatal: true }).decode(bytes));
-  } catch (cause) {
-    throw new FileError('the safetensors header is not valid JSON', { cause });
-  }
+  const header = parseHeader(await readBytes(reader, Number(length)));
   const names = Object.keys(header).filter((name) => name !== METADATA);
   if (names.length > MAX_TENSORS) throw new FileError(`${names.length} tensors are over the limit of ${MAX_TENSORS}`);
   const entries: Entry[] = [];

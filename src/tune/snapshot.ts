@@ -3,6 +3,7 @@ import * as v from 'valibot';
 import { DTYPES } from '../core/dtype.ts';
 import { FileError } from '../core/errors.ts';
 import { hashOfText } from '../core/hash.ts';
+import { hasTooManyParts, MAX_JSON_PARTS } from '../core/json.ts';
 import { amount, list, positive, text } from '../core/schema.ts';
 import { DEVICE_KINDS } from '../devices/device.ts';
 import { PEAKS } from '../devices/peaks.ts';
@@ -106,6 +107,7 @@ export function readSnapshot(source: string): DeviceRecord[] {
     throw new FileError(`not a usable tuning file: ${cause}`);
   };
   if (source.length > MAX_SNAPSHOT_LENGTH) refuse(`it is over the limit of ${MAX_SNAPSHOT_LENGTH / 2 ** 20} MiB`);
+  if (hasTooManyParts(source)) refuse(`it has over the limit of ${MAX_JSON_PARTS} parts`);
   const envelope = v.safeParse(v.pipe(v.string(), v.trim(), v.parseJson(), ENVELOPE), source);
   if (!envelope.success) return refuse(`it is not JSON with "format": "${FORMAT}"`);
   const { version, checksum, devices } = envelope.output;

@@ -32,6 +32,18 @@ export function safetensors(header: object | string, data: ArrayBufferView = new
   return Buffer.concat([bytesOfArray(BigUint64Array.of(BigInt(json.length))), json, bytesOfArray(data)]);
 }
 
+/** Only the directory, in zip64's form. */
+export function zipOfEmptyEntries(count: number): Buffer {
+  const entry = Buffer.concat([Buffer.from('PK\x01\x02'), Buffer.alloc(42), Buffer.from('a.npy')]);
+  entry.writeUInt16LE(5, 28);
+  const words = (...values: number[]) => bytesOfArray(BigUint64Array.from(values, BigInt));
+  const [start, length] = [Buffer.from('PK\x03\x04'.padEnd(30, '\0')), count * entry.length];
+  const end64 = [Buffer.from('PK\x06\x06'), words(44), Buffer.alloc(12), words(count, count, length, start.length)];
+  const locator = [Buffer.from('PK\x06\x07\0\0\0\0'), words(start.length + length), Buffer.from([1, 0, 0, 0])];
+  const end = [Buffer.from('PK\x05\x06\0\0\0\0'), Buffer.alloc(12, 0xff), Buffer.alloc(2)];
+  return Buffer.concat([start, Buffer.alloc(length, entry), ...end64, ...locator, ...end]);
+}
+
 /** Copies of `original` with bytes overwritten, dropped, repeated or cut off. */
 export function mutationsOf(original: Uint8Array) {
   const edit = fc.record({

@@ -4,7 +4,7 @@ import { describe, expect, it } from 'vitest';
 import { BYTES, DTYPES } from '../../src/core/dtype.ts';
 import { FileError } from '../../src/core/errors.ts';
 import { readTensorFile } from '../../src/formats/tensor-file.ts';
-import { bytesOfArray, fuzzing, mutationsOf, npy, read, safetensors, write } from './samples.ts';
+import { bytesOfArray, fuzzing, mutationsOf, npy, read, safetensors, write, zipOfEmptyEntries } from './samples.ts';
 
 async function zip(entries: Record<string, Uint8Array>, options = {}) {
   const archive = new ZipWriter(new Uint8ArrayWriter(), { useWebWorkers: false, ...options });
@@ -99,7 +99,7 @@ it('reads deflated zip64 archives', async () => {
 
 it('passes over safetensors metadata', async () => {
   const loaded = await read(
-    safetensors({ __metadata__: { format: 'pt' }, a: entry('U8', [], 0, 1) }, Uint8Array.of(7)),
+    safetensors({ __metadata__: { format: `"${'['.repeat(2e6)}` }, a: entry('U8', [], 0, 1) }, Uint8Array.of(7)),
   );
   expect([...loaded.keys()]).toEqual(['a']);
 });
@@ -120,6 +120,7 @@ describe('refusals', () => {
     [/does not fit i32: 2147483648/, npy("'<u4'", '(1,)', Uint32Array.of(2 ** 31))],
     [/does not fit i32: 18446744073709551615/, npy("'<u8'", '(1,)', BigUint64Array.of(2n ** 64n - 1n))],
     [/does not fit i32: -2147483649/, npy("'<i8'", '(1,)', BigInt64Array.of(-(2n ** 31n) - 1n))],
+    [/over the limit of 1100000 parts/, safetensors(`{"a":${'['.repeat(2e6)}`)],
     [/not valid JSON/, safetensors('{"a"')],
     [/header's \d+ bytes are over the limit/, Buffer.from('\x00\x00\x00\x00\x00\x00\x00\x7f{}', 'latin1')],
     [/"b" overlaps/, safetensors({ a: entry('F32', [1], 0, 4), b: entry('F32', [1], 0, 4) }, four)],
@@ -128,6 +129,10 @@ describe('refusals', () => {
     [/"a".*not supported \("F8_E4M3"\)/, safetensors({ a: entry('F8_E4M3', [4], 0, 4) }, four)],
   ])('says %s', async (cause, bytes) => {
     await expect(read(bytes)).rejects.toThrow(cause);
+  });
+
+  it('refuses too many entries from the count alone', async () => {
+    await expect(read(zipOfEmptyEntries(250_001))).rejects.toThrow(/over the limit of 250000 entries/);
   });
 
   it('refuses a zip bomb from its directory alone', async () => {

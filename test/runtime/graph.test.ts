@@ -54,6 +54,16 @@ describe('loops', () => {
     expect(await x.min().item()).toBe(100_000);
   });
 
+  it('answers first without tuning, and then takes 200 new shapes', async () => {
+    const { ones, engine } = start({ tuning: 'auto', devices: ['cpu'] });
+    const corner = (rows) =>
+      ones([rows, 64])
+        .matmul(ones([64, 64]))
+        .data();
+    expect([(await corner(64))[0], engine.tuner.backgroundMs]).toEqual([64, 0]);
+    for (let rows = 65; rows < 265; rows++) expect((await corner(rows)).at(-1)).toBe(64);
+  });
+
   it('lets timers run during a loop of tiny reads', async () => {
     const a = start().tensor([1, 2]);
     await a.neg().data();

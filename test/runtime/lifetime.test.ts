@@ -1,6 +1,8 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, vi } from 'vitest';
+import { Memory } from '../../src/memory/memory.ts';
+import { createRuntime } from '../../src/node.ts';
 import { nodePlatform } from '../../src/node-platform.ts';
-import { createRuntimeOn } from '../../src/runtime/api.ts';
 import { MAX_PENDING_DEPTH } from '../../src/runtime/engine.ts';
 import { altered, start } from './harness.ts';
 import { collect } from './stress.ts';
@@ -118,6 +120,18 @@ describe.each(['cpu', 'wasm'])('memory on %s', (id) => {
     expect(most).toBeLessThan(450 * MIB);
   });
 
+  it('levels off over 10,000 products, and counts its pool in stats()', async () => {
+    const { ones, stats, close } = createRuntime({ devices: [id], tuning: 'off' });
+    const x = await ones([64, 64]).ready();
+    for (let round = 0; round < 10_000; round++) await x.matmul(x).ready();
+    const memory = () => collect() ?? stats().memory[id];
+    await expect
+      .poll(memory, { timeout: 15_000 })
+      .toMatchObject({ usedBytes: expect.toSatisfy((bytes) => bytes < MIB) });
+    expect(memory().pooledBytes).toBeGreaterThan(0);
+    await close();
+  });
+
   it('stays under a limit by collecting what was dropped', async () => {
     const runtime = start({ devices: [id], memoryLimit: 24 * MIB });
     for (let round = 0; round < 30; round++) await runtime.full([MIB], round).ready();
@@ -151,12 +165,21 @@ it('spills to the host when a device is full, and loses nothing', async () => {
   expect(spaceOf(runtime, 'wasm').peakBytes).toBeLessThanOrEqual(10 * MIB);
 });
 
-it("leaves the process's finalizers working when a runtime is dropped just after its tensors", async () => {
-  const held = [createRuntimeOn(nodePlatform)];
-  (() => void held[0].tensor(new Float32Array(MIB)))();
+it("leaves the process's finalizers working when a runtime's memory is dropped just after its tensors", async () => {
+  const held = [];
+  const steps = [
+    () => held.push(new Memory(nodePlatform.allocateHost)),
+    () => held[0].adopt(new Uint8Array(MIB)),
+    () => held.pop(),
+  ];
+  // Other finalizers that are due at the same time would hide it.
   collect();
-  held.pop();
-  collect();
+  await sleep(20);
+  for (const step of steps) {
+    (() => void step())();
+    collect();
+  }
+  await sleep(20);
   const finalize = vi.fn();
   const registry = new FinalizationRegistry(finalize);
   (() => registry.register({}, 0))();

@@ -1,10 +1,11 @@
 /** The built package in whole processes. */
-import { spawn } from 'node:child_process';
+import { execFile, spawn } from 'node:child_process';
 import { once } from 'node:events';
-import { mkdtempSync, writeFileSync } from 'node:fs';
+import { mkdtempSync, readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join, resolve } from 'node:path';
 import { pathToFileURL } from 'node:url';
+import { promisify } from 'node:util';
 import { describe, expect, it } from 'vitest';
 
 const PRELUDE = `
@@ -35,8 +36,18 @@ const printing = (stdout: string) => ({ stdout, stderr: '', end: 0 });
 describe.each(['', 'wasm'])('a script with RIDGEPOINT_DEVICES=%j', (devices) => {
   const env = { RIDGEPOINT_DEVICES: devices };
 
-  it('exits by itself and prints nothing unasked', async () => {
-    expect(await script('console.log(await product());', env).ended).toEqual(printing('400\n'));
+  it('uses no CPU asleep, exits by itself and prints nothing unasked', async () => {
+    // Compilers finish in the background first, so one quiet spell is enough.
+    const body = `
+      console.log(await product());
+      for (let busyMs = Infinity, spells = 0; busyMs > 10; spells++) {
+        if (spells === 50) throw new Error('never idle');
+        const before = process.cpuUsage();
+        await new Promise((resolve) => setTimeout(resolve, 200));
+        const { user, system } = process.cpuUsage(before);
+        busyMs = (user + system) / 1000;
+      }`;
+    expect(await script(body, env).ended).toEqual(printing('400\n'));
   });
 
   it('runs in worker threads, and outlives one that is terminated in mid-product', async () => {
@@ -80,6 +91,35 @@ it('needs no home folder', async () => {
     'await product(); await api.tune(undefined, { budgetMs: 20 }); await api.close(); console.log(await product());';
   expect(await script(body, env).ended).toEqual(printing('400\n'));
 });
+
+it.runIf(process.platform !== 'win32')(
+  'computes on a disk that takes no more, and leaves a saved file whole',
+  async () => {
+    const folder = mkdtempSync(join(tmpdir(), 'ridgepoint-full-'));
+    writeFileSync(join(folder, 'x.npy'), 'old');
+    const body = `
+    await api.tune(api.ones([64]).neg(), { budgetMs: 5 });
+    await api.close();
+    console.log(await product(), await api.save(${JSON.stringify(join(folder, 'x.npy'))}, api.ones([2])).catch((error) => error.code));`;
+    const limited = [
+      '-c',
+      'ulimit -f 0 && exec "$@"',
+      'sh',
+      process.execPath,
+      '--input-type=module',
+      '-e',
+      PRELUDE + body,
+    ];
+    const { stdout } = await promisify(execFile)('sh', limited, {
+      env: { ...process.env, RIDGEPOINT_CACHE_DIR: folder },
+    });
+    expect([stdout, readdirSync(folder), readFileSync(join(folder, 'x.npy'), 'utf8')]).toEqual([
+      '400 FILE\n',
+      ['x.npy'],
+      'old',
+    ]);
+  },
+);
 
 it('answers a service under load rightly', async () => {
   const { ended } = launch(['--import', 'tsx', 'bench/soak.ts', '--seconds', '5']);

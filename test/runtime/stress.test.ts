@@ -11,6 +11,7 @@ const SEEDS = Array.from({ length: Number(STRESS_SEEDS ?? 1) }, (_, index) => Nu
 const actions = STRESS_SEEDS ? 1000 : 400;
 /** The device beside `cpu`, if not `wasm`. */
 const OTHER = process.env.STRESS_DEVICE ?? 'wasm';
+const [KIND] = OTHER.split(':');
 
 async function expectNothingHeld(
   { engine },
@@ -54,7 +55,7 @@ describe.each(SEEDS)('clients that share tensors, seed %i', (seed) => {
 
   it('lose only what was on a device alone, when its calls fail at random', async () => {
     const random = randomStream(seed);
-    const faulty = altered(OTHER, (real) => {
+    const faulty = altered(KIND, (real) => {
       const guarded = (name) => [
         name,
         (...args) => {
@@ -66,7 +67,7 @@ describe.each(SEEDS)('clients that share tensors, seed %i', (seed) => {
       ];
       return Object.fromEntries(['allocate', 'compile', 'write', 'launch', 'read', 'finish'].map(guarded));
     });
-    const runtime = start({ devices: ['cpu'], threads: 1 }, { cpu: nodePlatform.backends.cpu, [OTHER]: faulty });
+    const runtime = start({ devices: ['cpu'], threads: 1 }, { cpu: nodePlatform.backends.cpu, [KIND]: faulty });
     const excuses = (error, node) => error.code === 'DATA_LOST' && restsOnLostData(node);
     expect(await stress(runtime, { seed, actions, pins: [OTHER], excuses })).toBeGreaterThan(actions / 20);
     await expectNothingHeld(runtime);

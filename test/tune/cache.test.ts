@@ -4,11 +4,15 @@ import { mkdtempSync, readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { buildSync } from 'esbuild';
+import fc from 'fast-check';
 import { describe, expect, it } from 'vitest';
+import { FileError } from '../../src/core/errors.ts';
+import { hashOfText } from '../../src/core/hash.ts';
 import { Cache } from '../../src/tune/cache.ts';
 import { folderStore } from '../../src/tune/folder-store.ts';
 import { Knowledge, MAX_BUCKETS } from '../../src/tune/knowledge.ts';
 import { mergeRecords, readSnapshot, writeSnapshot } from '../../src/tune/snapshot.ts';
+import { fuzzing } from '../formats/samples.ts';
 import { start } from '../runtime/harness.ts';
 
 const scratch = () => mkdtempSync(join(tmpdir(), 'ridgepoint-cache-'));
@@ -127,4 +131,34 @@ it('opens a version 1 tuning file whole', () => {
   const knowledge = new Knowledge();
   mergeRecords(knowledge, readSnapshot(text));
   expect(JSON.parse(writeSnapshot(knowledge)).devices).toEqual(JSON.parse(text).devices);
+});
+
+it('refuses a tuning file that would fill the heap', () => {
+  expect(() => readSnapshot('['.repeat(2e6))).toThrow(/over the limit of 1100000 parts/);
+});
+
+it('refuses a damaged tuning file whose checksum is right, or computes rightly with it', { timeout: 0 }, async () => {
+  const productOn = ({ ones }) => ones([24, 24]).matmul(ones([24, 24]));
+  const source = start({ devices: ['wasm'], threads: 1 });
+  await source.tune(productOn(source), { budgetMs: 20 });
+  const original = await source.exportTuning();
+  const odd = fc.constantFrom(0, 1e-12, 1e308, -1e308, '', '__proto__', 'matmul.small tile=0x0', null, [], {}, true);
+  const edits = fc.array(fc.tuple(fc.noBias(fc.nat()), odd), { minLength: 1, maxLength: 2 });
+  const property = fc.asyncProperty(edits, async (changes) => {
+    const file = JSON.parse(original);
+    const placesIn = (holder) =>
+      Object.entries(holder).flatMap(([key, value]) => [
+        [holder, key],
+        ...(typeof value === 'object' ? placesIn(value) : []),
+      ]);
+    const places = placesIn(file.devices);
+    for (const [at, value] of changes) Reflect.set(...places[at % places.length], value);
+    const runtime = start({ devices: ['wasm'], threads: 1 });
+    const text = JSON.stringify({ ...file, checksum: hashOfText(JSON.stringify(file.devices)) });
+    const outcome = await runtime.importTuning(text).catch((error) => error);
+    if (outcome instanceof Error) return void expect(outcome).toBeInstanceOf(FileError);
+    expect(await productOn(runtime).data()).toEqual(new Float32Array(24 * 24).fill(24));
+    await runtime.close();
+  });
+  await fc.assert(property, fuzzing(60));
 });

@@ -171,7 +171,7 @@ async function readGraph(reader: ModelReader, message: Span): Promise<ModelProto
   const outputs: ValueInfoProto[] = [];
   for await (const field of reader.fields(message)) {
     // An empty message takes two bytes in the file and hundreds in memory, so each counts for several parts.
-    reader.count(4);
+    reader.count(10);
     if (field.number === GRAPH.node) nodes.push(await readNode(reader, field));
     else if (field.number === GRAPH.initializer) initializers.push(await readTensor(reader, field));
     else if (field.number === GRAPH.input) inputs.push(await reader.decode(field, decodeValueInfo));
