@@ -43,10 +43,7 @@ export function durationOption(): Option {
 export function runBenchmark(api: Ridgepoint, options: BenchmarkOptions): Promise<BenchmarkResult[]> {
   return api.benchmark({
     ...options,
-    onProgress: (next) => {
-      progress(`${next.done + 1}/${next.total} ${next.operation} ${next.size} on ${next.device}`);
-      options.onProgress?.(next);
-    },
+    onProgress: (next) => progress(`${next.done + 1}/${next.total} ${next.operation} ${next.size} on ${next.device}`),
   });
 }
 

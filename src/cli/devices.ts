@@ -3,13 +3,14 @@ import { formatMs } from '../dispatch/explanation.ts';
 import type { DeviceDescription, Ridgepoint } from '../node.ts';
 import { type CommonOptions, deviceOption, jsonOption, withRuntime } from './options.ts';
 import { figure, oneLine, progress, report } from './output.ts';
-import { bytes, scaled, whole } from './units.ts';
+import { bytes, dateOf, scaled, whole } from './units.ts';
 
 interface DevicesOptions extends CommonOptions {
   readonly refresh?: boolean;
 }
 
-const LABEL_WIDTH = 14;
+const LABEL_WIDTH = 16;
+const USUAL_COLUMNS = 120;
 
 /** Lists the figures that are known. */
 function known(parts: Readonly<Record<string, string>>, otherwise = ''): string {
@@ -74,15 +75,28 @@ export function factsOf(device: DeviceDescription): [label: string, text: string
     'Power states': power.states
       ?.map((state) => `${state.name} ${state.minClockMHz}–${state.maxClockMHz} MHz`)
       .join(', '),
-    Profile: [profile.basis, profile.measuredAt && new Date(profile.measuredAt).toLocaleString()]
-      .filter(Boolean)
-      .join(', '),
+    Profile: [profile.basis, profile.measuredAt && dateOf(profile.measuredAt)].filter(Boolean).join(', '),
   };
   return Object.entries(facts).filter((fact): fact is [string, string] => Boolean(fact[1]));
 }
 
+/** Breaks a list between its items. */
+function wrapped(list: string, width: number): string[] {
+  const lines: string[] = [];
+  for (const item of list.split(/(?<=,) /)) {
+    const longer = `${lines.at(-1)} ${item}`;
+    if (lines.length > 0 && longer.length <= width) lines[lines.length - 1] = longer;
+    else lines.push(item);
+  }
+  return lines;
+}
+
 function describe(device: DeviceDescription): string {
-  const lines = factsOf(device).map(([label, text]) => `  ${label.padEnd(LABEL_WIDTH)}${oneLine(text)}`);
+  const lines = factsOf(device).flatMap(([label, text]) =>
+    wrapped(oneLine(text), (process.stdout.columns || USUAL_COLUMNS) - LABEL_WIDTH).map(
+      (line, row) => `  ${row === 0 ? label : ''}`.padEnd(LABEL_WIDTH) + line,
+    ),
+  );
   return [oneLine(`${device.id}: ${device.name}`), ...lines].join('\n');
 }
 

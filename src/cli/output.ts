@@ -8,7 +8,7 @@ let showsProgress = false;
 
 /** Text from a file, driver or peer, made unable to move the cursor or restyle the terminal. */
 export function oneLine(text: string): string {
-  return text.replace(/\p{Cc}+/gu, ' ').trim();
+  return text.replace(/[\p{Cc}\p{Bidi_Control}]+/gu, ' ').trim();
 }
 
 /** Replaces the last progress line. It shows only on a terminal. */

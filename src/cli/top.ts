@@ -23,6 +23,7 @@ const INTERVALS_MS = { least: 100, usual: 1000, most: 3_600_000 };
 const LEVELS = '▁▂▃▄▅▆▇█';
 const TREND_LENGTH = 12;
 const EVENTS_SHOWN = 6;
+const LABEL_WIDTH = 9;
 /** The absences that a reader of this view would wonder about. */
 const EXPLAINED = { 'cpu.temperatureC': 'CPU temperature', 'cpu.watts': 'CPU power', gpus: 'GPUs' };
 
@@ -39,7 +40,7 @@ function chipRow(readings: readonly Environment[], name: string, chipOf: ChipOf,
   ];
   return [
     name,
-    `${percent(chip.utilization)} ${trend.join('').padStart(TREND_LENGTH, '·')}`,
+    `${percent(chip.utilization)} ${trend.length > 1 ? trend.join('').padStart(TREND_LENGTH, '·') : ''}`,
     memory,
     whole(chip.temperatureC, '°C'),
     whole(chip.watts, 'W'),
@@ -47,42 +48,60 @@ function chipRow(readings: readonly Environment[], name: string, chipOf: ChipOf,
   ];
 }
 
-function describe(readings: readonly Environment[], events: readonly RuntimeEvent[]): string {
-  const { at, cpu, memory, gpus, power, health, ambientC, unavailable, ...flags } = readings[readings.length - 1];
-  const hostMemory = `${percent(memory.utilization)} of ${bytes(memory.limitBytes ?? memory.totalBytes)}`;
-  const rows = gpus.map((gpu, index) => {
-    const used =
-      gpu.memory && `${percent(gpu.memory.usedBytes / gpu.memory.totalBytes)} of ${bytes(gpu.memory.totalBytes)}`;
-    return chipRow(readings, `gpu:${index}`, (reading) => reading.gpus[index], used ?? '-');
-  });
-  const parts = Object.entries(health.parts).flatMap(([name, part]) =>
-    part === null ? [] : `${name} ${percent(part)}`,
+const list = (...items: unknown[]): string => items.filter(Boolean).join(', ');
+const timeOf = (at: number): string => new Date(at).toLocaleTimeString('en-GB');
+
+function notesOf(reading: Environment): string[] {
+  const { cpu, gpus, power, ambientC, unavailable } = reading;
+  const machine = list(
+    power.energyJoules && `${joules(power.energyJoules)} used since the start`,
+    power.battery && `battery ${percent(power.battery.level)}${power.battery.discharging ? ' and falling' : ''}`,
+    ambientC !== null && `ambient ${whole(ambientC, '°C')}`,
+    reading.thermalStressed && 'running hot',
+    reading.powerConstrained && 'short of power',
   );
-  const list = (...items: unknown[]): string => items.filter(Boolean).join(', ');
-  const time = (ms: number): string => new Date(ms).toLocaleTimeString('en-GB');
-  const lines = [
-    `cpu: ${list(`${cpu.cores} cores`, cpu.limitCores && `quota ${cpu.limitCores}`, cpu.clockMHz && whole(cpu.clockMHz, 'MHz'), `I/O wait ${percent(cpu.ioWait)}`, `stalled ${percent(cpu.stall)}`)}`,
-    ...gpus.map(
-      (gpu, index) =>
-        `gpu:${index}: ${list(gpu.name, gpu.powerState, whole(gpu.clockMHz, 'MHz'), `limit ${whole(gpu.limitWatts, 'W')}`)}`,
-    ),
-    list(
-      power.energyJoules !== null && `${joules(power.energyJoules)} used since the start`,
-      power.battery && `battery ${percent(power.battery.level)}${power.battery.discharging ? ' and falling' : ''}`,
-      ambientC !== null && `ambient ${whole(ambientC, '°C')}`,
-      flags.thermalStressed && 'running hot',
-      flags.powerConstrained && 'short of power',
-    ),
-    ...Object.entries(EXPLAINED).map(([path, name]) => unavailable[path] && `${name}: ${unavailable[path]}`),
-    ...events.slice(-EVENTS_SHOWN).map((event) => `${time(event.at)} ${event.device} ${event.type}: ${event.reason}`),
+  const processor = list(
+    cpu.cores && `${cpu.cores} cores`,
+    cpu.limitCores && `quota ${cpu.limitCores}`,
+    cpu.clockMHz && whole(cpu.clockMHz, 'MHz'),
+    cpu.ioWait !== null && `I/O wait ${percent(cpu.ioWait)}`,
+    cpu.stall !== null && `stalled ${percent(cpu.stall)}`,
+  );
+  const cards = gpus.map(({ name, powerState, clockMHz, limitWatts }) =>
+    list(name, powerState, clockMHz && whole(clockMHz, 'MHz'), limitWatts && `limit ${whole(limitWatts, 'W')}`),
+  );
+  const notes = [
+    ['cpu', processor],
+    ...cards.map((text, index) => [`gpu:${index}`, text]),
+    ['machine', machine],
+    ...Object.entries(EXPLAINED).map(([path, name]) => [
+      'unread',
+      unavailable[path] && `${name}: ${unavailable[path]}`,
+    ]),
   ];
+  return notes.flatMap(([label, text]) => (text ? `  ${label.padEnd(LABEL_WIDTH)}${oneLine(text)}` : []));
+}
+
+function describe(readings: readonly Environment[], events: readonly RuntimeEvent[]): string {
+  const latest = readings[readings.length - 1];
+  const { memory, health } = latest;
+  const hostMemory = `${percent(memory.utilization)} of ${bytes(memory.limitBytes ?? memory.totalBytes)}`;
+  const rows = latest.gpus.map(({ memory: own }, index) => {
+    const used = own ? `${percent(own.usedBytes / own.totalBytes)} of ${bytes(own.totalBytes)}` : '-';
+    return chipRow(readings, `gpu:${index}`, (reading) => reading.gpus[index], used);
+  });
+  const parts = Object.entries(health.parts).map(([name, part]) => part !== null && `${name} ${percent(part)}`);
+  const happenings = events
+    .slice(-EVENTS_SHOWN)
+    .map(({ at, device, type, reason }) => `  ${oneLine(`${timeOf(at)} ${device} ${type}: ${reason}`)}`);
   return [
-    `${time(at)}  health ${percent(health.score)} (${parts.join(', ')})`,
+    `${timeOf(latest.at)}  health ${percent(health.score)} (${list(...parts)})`,
     table(
       ['Chip', 'Use', 'Memory', 'Heat', 'Power', 'State'],
       [chipRow(readings, 'cpu', (reading) => reading.cpu, hostMemory), ...rows],
     ),
-    ...lines.filter(Boolean).map(oneLine),
+    ...notesOf(latest),
+    ...(happenings.length > 0 ? ['', ...happenings] : []),
   ].join('\n');
 }
 

@@ -30,3 +30,8 @@ export function joules(value: number): string {
   if (value >= 1) return scaled(value, 'J');
   return value >= 1e-3 ? `${figure(value * 1e3)} mJ` : `${figure(value * 1e6)} µJ`;
 }
+
+/** Local time, as in 2030-01-31 14:05. */
+export function dateOf(at: number): string {
+  return new Date(at).toLocaleString('sv-SE', { dateStyle: 'short', timeStyle: 'short' });
+}

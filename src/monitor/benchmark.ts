@@ -3,9 +3,9 @@ import { powerOf, wattsAt } from '../dispatch/conditions.ts';
 import type { Seat } from '../dispatch/seat.ts';
 import { SUITE, type SuiteName, suiteNames } from '../graph/suite.ts';
 import type { Engine } from '../runtime/engine.ts';
-import { isPresent, valueIn } from '../sensors/reading.ts';
+import { isPresent, type Reading, valueIn } from '../sensors/reading.ts';
 import { bandwidthAt, peakFlops } from '../tune/profile.ts';
-import { Exercise } from './exercise.ts';
+import { Exercise, type Timing } from './exercise.ts';
 import { WINDOW_MS } from './meter.ts';
 import { profileAll } from './profiling.ts';
 import type { Sampler } from './sampler.ts';
@@ -31,7 +31,7 @@ export interface BenchmarkOptions {
 
 export interface BenchmarkResult extends BenchmarkCase {
   readonly kernel: string;
-  /** A call on operands that are already on the device, and its kernel alone, which the rates are of. */
+  /** Medians: of a call on operands that are already on the device, and of its kernel alone, which the rates are of. */
   readonly callMs: number;
   readonly kernelMs: number;
   readonly gflopsPerSecond: number;
@@ -47,6 +47,16 @@ export interface BenchmarkResult extends BenchmarkCase {
 }
 
 const DEFAULT_DURATION_MS = 100;
+/** A product that beats the profile by more shows that the profile was measured while the machine was busy. */
+const STALE_PEAK_RATIO = 1.15;
+/** Shorter timings are too coarse to set a peak by. */
+const LEAST_PEAK_MS = 0.5;
+
+interface Measurement extends Timing {
+  readonly seat: Seat;
+  readonly work: BenchmarkCase;
+  readonly watts: Reading | undefined;
+}
 
 async function measure(
   engine: Engine,
@@ -54,7 +64,7 @@ async function measure(
   seat: Seat,
   work: BenchmarkCase,
   { durationMs = DEFAULT_DURATION_MS, signal }: BenchmarkOptions,
-): Promise<BenchmarkResult> {
+): Promise<Measurement> {
   const chip = sampler.machine.chipOf(seat);
   const isMetered = durationMs >= WINDOW_MS.busy && chip !== undefined && isPresent(chip.reading.watts);
   const timing = await Exercise.with(engine, seat, SUITE[work.operation], work.size, async (exercise) =>
@@ -62,14 +72,27 @@ async function measure(
       ? exercise.meterFor(durationMs, sampler, signal)
       : { ...(await exercise.runFor(durationMs, signal)), watts: undefined },
   );
-  const { callMs, kernelMs, effort, last } = timing;
+  return { ...timing, seat, work };
+}
+
+function raisePeak(engine: Engine, { seat: { knowledge }, work, last, kernelMs }: Measurement): void {
+  const [{ profile }, f32] = [knowledge, (1000 * last.workload.flops) / kernelMs];
+  const isTimed = last.measuredMs !== null && kernelMs >= LEAST_PEAK_MS;
+  if (work.operation !== 'matmul' || !isTimed || !profile || f32 < STALE_PEAK_RATIO * profile.flopsPerSecond.f32)
+    return;
+  knowledge.profile = { ...profile, flopsPerSecond: { ...profile.flopsPerSecond, f32 }, measuredAt: Date.now() };
+  engine.fleet.epoch++;
+}
+
+function resultOf(engine: Engine, { seat, work, watts, ...timing }: Measurement): BenchmarkResult {
+  const { meanMs, callMs, kernelMs, effort, last } = timing;
   const { flops, bytes, intensity, dtype } = last.workload;
   const [flopsPerSecond, bytesPerSecond] = [flops, bytes].map((amount) => (1000 * amount) / kernelMs);
   const computeShare = flopsPerSecond / peakFlops(seat.profile, dtype);
   const memoryShare = bytesPerSecond / bandwidthAt(seat.profile, bytes);
   const power = powerOf(seat.device.info, seat.profile, engine.dispatcher.conditions);
-  const counted = valueIn(timing.watts);
-  const watts = counted ?? wattsAt(power, effort * Math.min(1, kernelMs / callMs));
+  const counted = valueIn(watts);
+  const modelledWatts = wattsAt(power, effort * Math.min(1, kernelMs / callMs));
   return {
     ...work,
     kernel: last.kernel,
@@ -80,7 +103,7 @@ async function measure(
     intensity,
     shareOfPeak: Math.max(computeShare, memoryShare),
     bound: computeShare > memoryShare ? 'compute' : 'memory',
-    joules: (watts * callMs) / 1000,
+    joules: (counted === undefined ? modelledWatts * callMs : counted * meanMs) / 1000,
     energyBasis: counted !== undefined ? 'counter' : power.isMeasured ? 'profile' : 'estimate',
   };
 }
@@ -108,12 +131,12 @@ export async function benchmark(
       seats.map((seat) => ({ seat, work: { operation, size, unit: SUITE[operation].unit, device: seat.id } })),
     ),
   );
-  const results: BenchmarkResult[] = [];
+  const measurements: Measurement[] = [];
   let refusal: Error | undefined;
   for (const [done, { seat, work }] of cases.entries()) {
     options.onProgress?.({ ...work, done, total: cases.length });
     try {
-      if (!options.signal?.aborted) results.push(await measure(engine, sampler, seat, work, options));
+      if (!options.signal?.aborted) measurements.push(await measure(engine, sampler, seat, work, options));
     } catch (error) {
       // A device with no kernel or no room for a case sits it out.
       if (!(error instanceof OutOfMemoryError || error instanceof DeviceUnavailableError)) throw error;
@@ -121,6 +144,7 @@ export async function benchmark(
     }
     if (options.signal?.aborted) throw new AbortError('benchmark: aborted', { cause: options.signal.reason });
   }
-  if (refusal && results.length === 0) throw refusal;
-  return results;
+  if (refusal && measurements.length === 0) throw refusal;
+  for (const measurement of measurements) raisePeak(engine, measurement);
+  return measurements.map((measurement) => resultOf(engine, measurement));
 }

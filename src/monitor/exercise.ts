@@ -1,4 +1,5 @@
 /** Runs one standard operation over and over on one device, through the same path as users' work. */
+import { DeviceUnavailableError } from '../core/errors.ts';
 import type { Seat } from '../dispatch/seat.ts';
 import type { SizedOperation } from '../graph/suite.ts';
 import type { Engine } from '../runtime/engine.ts';
@@ -7,8 +8,8 @@ import { Handle } from '../runtime/handle.ts';
 import { Tensor } from '../runtime/tensor.ts';
 import { clampShare, derive, isPresent, type Reading, valueIn } from '../sensors/reading.ts';
 import type { ChipReading } from '../sensors/sensors.ts';
-import type { Execution } from '../tune/history.ts';
-import { quantile } from '../tune/samples.ts';
+import { EXECUTIONS_KEPT, type Execution } from '../tune/history.ts';
+import { quantile, Samples } from '../tune/samples.ts';
 import type { Sampler } from './sampler.ts';
 
 /** By then the kernel is compiled and the operands are packed. */
@@ -18,7 +19,8 @@ const LEAST_CALLS = 3;
 const SLOW_CALL_MS = 300;
 
 export interface Timing {
-  /** The mean call, from asking until the device reports it done. */
+  /** The mean and the median call, from asking until the device reports it done. */
+  readonly meanMs: number;
   readonly callMs: number;
   /** The median kernel, by the device's own timer. */
   readonly kernelMs: number;
@@ -110,19 +112,33 @@ export class Exercise {
   }
 
   async #runUntil(isDone: () => boolean, leastCalls = LEAST_CALLS): Promise<Timing> {
-    const { history } = this.#engine;
-    const [start, { busyMs, effortMs }] = [performance.now(), this.#seat];
-    let calls = 0;
-    do await this.#call();
-    while (++calls < leastCalls || !isDone());
-    const callMs = (performance.now() - start) / calls;
-    const runs = history
+    const seat = this.#seat;
+    const [start, { launches, busyMs, effortMs }] = [performance.now(), seat];
+    const callTimes = new Samples(EXECUTIONS_KEPT);
+    let [calls, end] = [0, start];
+    do {
+      await this.#call();
+      const callStart = end;
+      end = performance.now();
+      callTimes.add(end - callStart);
+    } while (++calls < leastCalls || !isDone());
+    // Pinned work still moves when its device has no kernel for it, or fails.
+    if (seat.launches - launches < calls)
+      throw new DeviceUnavailableError(`benchmark: ${seat.id} cannot run this case`);
+    const runs = this.#engine.history
       .list()
-      .filter(({ device }) => device === this.#seat.id)
+      .filter(({ device }) => device === seat.id)
       .slice(-calls);
     const last = runs[runs.length - 1];
     const times = runs.flatMap(({ measuredMs, workload }) => (workload === last.workload ? (measuredMs ?? []) : []));
-    const effort = clampShare((this.#seat.effortMs - effortMs) / (this.#seat.busyMs - busyMs) || 0);
-    return { callMs, kernelMs: quantile(times, 0.5) || last.predictedMs, effort, last };
+    const meanMs = (end - start) / calls;
+    return {
+      meanMs,
+      // A browser's clock is too coarse for a short call.
+      callMs: callTimes.median() || meanMs,
+      kernelMs: quantile(times, 0.5) || last.predictedMs,
+      effort: clampShare((seat.effortMs - effortMs) / (seat.busyMs - busyMs) || 0),
+      last,
+    };
   }
 }

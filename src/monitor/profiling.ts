@@ -1,5 +1,5 @@
 /** Brings every device's profile up to date: its peaks, and where it has sensors, its heat and power under load. */
-import { OutOfMemoryError } from '../core/errors.ts';
+import { RidgepointError } from '../core/errors.ts';
 import type { Seat } from '../dispatch/seat.ts';
 import { SUITE } from '../graph/suite.ts';
 import type { Engine } from '../runtime/engine.ts';
@@ -30,17 +30,17 @@ function isCurrent({ knowledge: { profile } }: Seat): boolean {
 async function measureLoad(engine: Engine, sampler: Sampler, seat: Seat, idle: ChipReading): Promise<void> {
   const affordableFlops = (seat.profile.flopsPerSecond.f32 * LOAD_PRODUCT_MS) / 1000;
   const size = LOAD_SIZES.find((side) => 2 * side ** 3 <= affordableFlops) ?? 256;
-  const { watts, reading, callMs, kernelMs, last } = await Exercise.with(engine, seat, SUITE.matmul, size, (exercise) =>
+  const { watts, reading, meanMs, kernelMs, last } = await Exercise.with(engine, seat, SUITE.matmul, size, (exercise) =>
     exercise.meterFor(WINDOW_MS.busy, sampler),
   );
   const [idleWatts, meanWatts] = [valueIn(idle.watts), valueIn(watts)];
   const figures = {
     idleWatts,
-    busyWatts: meanWatts && fullLoadWatts(meanWatts, Math.min(1, kernelMs / callMs), idleWatts),
+    busyWatts: meanWatts && fullLoadWatts(meanWatts, Math.min(1, kernelMs / meanMs), idleWatts),
     idleC: valueIn(idle.temperatureC),
     busyC: valueIn(reading.temperatureC),
     busyClockMHz: valueIn(reading.clockMHz),
-    flopsPerJoule: meanWatts && (1000 * last.workload.flops) / (callMs * meanWatts),
+    flopsPerJoule: meanWatts && (1000 * last.workload.flops) / (meanMs * meanWatts),
   };
   const load = Object.fromEntries(Object.entries(figures).filter(([, figure]) => figure !== undefined && figure > 0));
   const { knowledge } = seat;
@@ -50,7 +50,7 @@ async function measureLoad(engine: Engine, sampler: Sampler, seat: Seat, idle: C
 export async function profileAll(engine: Engine, sampler: Sampler, options: ProfilingOptions): Promise<Seat[]> {
   const seats = await engine.openAll();
   await profileSeats(engine, sampler, seats, options);
-  return seats;
+  return seats.filter((seat) => engine.fleet.seats.includes(seat));
 }
 
 export async function profileSeats(
@@ -76,8 +76,8 @@ export async function profileSeats(
       if (stale.includes(seat)) await engine.tuner.profile(seat, 'full');
       if (idle) await measureLoad(engine, sampler, seat, idle);
     } catch (error) {
-      // With no room for more, the figures that it has will do.
-      if (!(error instanceof OutOfMemoryError)) throw error;
+      // A device that fails or has no room keeps the figures that it has, and its profile says what they are.
+      if (!(error instanceof RidgepointError)) throw error;
     }
   }
   if (unloaded.length === 0) return;

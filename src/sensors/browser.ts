@@ -22,29 +22,37 @@ interface Scope {
 }
 
 const HIDDEN = 'browsers do not expose it';
+/** Browsers sample it about once a second. */
+const FIRST_REPORT_MS = 1500;
 
-export async function openBrowserSensors(scope = globalThis as unknown as Scope): Promise<Sensors> {
+export async function openBrowserSensors(): Promise<Sensors> {
+  const scope = globalThis as unknown as Scope;
   const battery: Reading<BatteryManager> =
     (await scope.navigator.getBattery?.().catch((error) => new Absent(messageOf(error)))) ??
     new Absent('this browser has no Battery Status API');
   let pressure: CpuReading['pressure'] = new Absent('this browser has no Compute Pressure API');
   let observer: PressureObserver | undefined;
 
-  function observe(): void {
-    if (observer || !scope.PressureObserver) return;
+  /** Resolves at the first report, which a page that lacks the focus never gets. */
+  function observe(Observer: NonNullable<Scope['PressureObserver']>): Promise<void> {
     pressure = new Absent('the browser has not reported it yet');
-    observer = new scope.PressureObserver((records) => {
-      pressure = records[records.length - 1].state;
-    });
-    observer.observe('cpu').catch((error) => {
-      pressure = new Absent(messageOf(error));
+    return new Promise((resolve) => {
+      setTimeout(resolve, FIRST_REPORT_MS);
+      observer = new Observer((records) => {
+        pressure = records[records.length - 1].state;
+        resolve();
+      });
+      observer.observe('cpu').catch((error) => {
+        pressure = new Absent(messageOf(error));
+        resolve();
+      });
     });
   }
 
   const unread = absentHost(HIDDEN);
   return {
     async readHost() {
-      observe();
+      if (!observer && scope.PressureObserver) await observe(scope.PressureObserver);
       return {
         ...unread,
         cpu: { ...unread.cpu, cores: scope.navigator.hardwareConcurrency, pressure },

@@ -1,7 +1,7 @@
 /** Runs the built package (`npm run build`) in Chromium, as production builds of stock Vite and webpack. */
-import { cpSync, existsSync, mkdirSync, mkdtempSync, readdirSync, readFileSync, rmSync, symlinkSync } from 'node:fs';
+import { cpSync, mkdirSync, mkdtempSync, readdirSync, readFileSync, rmSync, symlinkSync } from 'node:fs';
 import { tmpdir } from 'node:os';
-import { delimiter, join, resolve } from 'node:path';
+import { join, resolve } from 'node:path';
 import { promisify } from 'node:util';
 import { type Browser, chromium } from 'playwright-core';
 import { build, preview } from 'vite';
@@ -9,6 +9,7 @@ import { afterAll, beforeAll, describe, expect, it, onTestFinished } from 'vites
 import webpack from 'webpack';
 import * as browserEntry from '../../src/browser.ts';
 import * as nodeEntry from '../../src/node.ts';
+import { executablePath } from './chromium.ts';
 
 const ISOLATION = { 'Cross-Origin-Opener-Policy': 'same-origin', 'Cross-Origin-Embedder-Policy': 'require-corp' };
 const LAYER = {
@@ -21,11 +22,6 @@ const LAYER = {
     [0.5, 0.5],
   ],
 };
-
-const executablePath = process.env.PATH?.split(delimiter)
-  .map((folder) => join(folder, 'chromium'))
-  .find(existsSync);
-if (!executablePath) console.warn('Skipping browser tests: there is no chromium on the PATH.');
 
 it('exports the same names as in Node', () => {
   expect(Object.keys(browserEntry).sort()).toEqual(Object.keys(nodeEntry).sort());
@@ -111,6 +107,16 @@ describe.skipIf(!executablePath)('in Chromium', () => {
     const { outcome, after } = await (await visit('vite', false)).call('inPage', 'loseDevice');
     expect(['right', 'DATA_LOST', 'DEVICE_LOST']).toContain(outcome);
     expect(after).toEqual([2]);
+  });
+
+  it('reads Compute Pressure, and says what a page cannot know', async () => {
+    const { page, call } = await visit('vite', false);
+    const tools = await page.context().newCDPSession(page);
+    await tools.send('Emulation.setPressureSourceOverrideEnabled', { source: 'cpu', enabled: true });
+    await tools.send('Emulation.setPressureStateOverride', { source: 'cpu', state: 'critical' });
+    const { cpu, health, unavailable } = await call('inPage', 'sense');
+    expect([cpu.pressure, health.parts.cpu, cpu.temperatureC]).toEqual(['critical', 0, null]);
+    expect(unavailable['cpu.temperatureC']).toBe('browsers do not expose it');
   });
 
   it('works under webpack', async () => {

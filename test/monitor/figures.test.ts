@@ -1,7 +1,7 @@
 /** Profiles, benchmarks, totals and their exports. */
 import { MeterProvider, MetricReader } from '@opentelemetry/sdk-metrics';
 import { describe, expect, it } from 'vitest';
-import { AbortError, ArgumentError } from '../../src/core/errors.ts';
+import { AbortError, ArgumentError, DeviceError } from '../../src/core/errors.ts';
 import { awake, DRAW, useFakeTime, watched } from './machine.ts';
 
 useFakeTime();
@@ -61,6 +61,22 @@ describe('benchmark', () => {
     for (const ratio of [gflopsPerSecond / 13, shareOfPeak, (1000 * joules) / callMs / DRAW.busyWatts])
       expect(ratio).toBeCloseTo(1, 1);
     expect(monitor.stats().memory['cuda:0'].usedBytes).toBe(0);
+  });
+
+  it('raises a peak that was measured while the machine was busy', async () => {
+    const { monitor, host } = await watched({ devices: ['cpu'] });
+    await awake(monitor.devices());
+    host.gflops = 3;
+    const [{ shareOfPeak }] = await awake(monitor.benchmark({ operation: 'matmul', sizes: [256] }));
+    expect(shareOfPeak).toBeCloseTo(1);
+    expect((await awake(monitor.devices()))[0].profile.flopsPerSecond.f32 / 3e9).toBeCloseTo(1);
+  });
+
+  it('credits no device with work that moved off it', async () => {
+    const { monitor, card } = await watched();
+    await awake(monitor.devices());
+    card.fault = new DeviceError('it broke');
+    expect(await awake(monitor.benchmark({ operation: 'relu', sizes: [2 ** 20] }))).toMatchObject([{ device: 'cpu' }]);
   });
 
   it('refuses bad options, and stops when told', async () => {

@@ -34,10 +34,14 @@ const STYLE = `
 body { font: 14px/1.45 system-ui, sans-serif; color: #1c2430; max-width: 1140px; margin: 2rem auto; padding: 0 1rem }
 h2 { margin: 2rem 0 .5rem; border-bottom: 1px solid #d5dae1 }
 p { color: #55606e; margin: .3rem 0 }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { text-align: left; padding: 2px 18px 2px 0; vertical-align: top }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto; margin: .5rem 0 }
+th, td { text-align: left; padding: 2px 10px; vertical-align: top }
+body > table tr:nth-child(even) { background: #f5f7f9 }
+.figure { text-align: right; white-space: nowrap }
 .charts { display: flex; flex-wrap: wrap; gap: 16px; margin: 1rem 0 }
-.uplot .u-title { font-size: 14px } .uplot .u-legend { font-size: 12px } .uplot .u-legend th { padding: 2px }`;
+.uplot { font-family: inherit } .uplot .u-title { font-size: 14px }
+.uplot .u-legend { font-size: 12px } .uplot .u-legend th { padding: 2px; font-weight: 400 }
+.uplot .u-legend.u-inline.u-live th::after { content: none } .uplot .u-legend .u-series:first-child th { display: none }`;
 
 /** Runs in the page, from its own text, so it may refer to nothing outside itself. */
 function draw(Plot: typeof UPlot, sections: readonly Section[]): void {
@@ -52,13 +56,18 @@ function draw(Plot: typeof UPlot, sections: readonly Section[]): void {
     const { ctx, bbox } = plot;
     ctx.save();
     ctx.setLineDash([4, 4]);
-    Object.assign(ctx, { strokeStyle: '#55606e', fillStyle: '#55606e', lineWidth: 1, textBaseline: 'top' });
-    for (const [row, { x, label }] of marks.entries()) {
-      const left = plot.valToPos(x, 'x', true);
-      const isOnTheRight = left > bbox.left + bbox.width / 2;
-      ctx.strokeRect(left, bbox.top, 0, bbox.height);
-      ctx.textAlign = isOnTheRight ? 'right' : 'left';
-      ctx.fillText(label, left + (isOnTheRight ? -4 : 4), bbox.top + 15 * devicePixelRatio * row);
+    Object.assign(ctx, { strokeStyle: '#55606e', lineWidth: 1, textBaseline: 'top', textAlign: 'left' });
+    const lefts = marks.map(({ x }) => plot.valToPos(x, 'x', true));
+    for (const left of lefts) ctx.strokeRect(left, bbox.top, 0, bbox.height);
+    const rowHeight = 15 * devicePixelRatio;
+    for (const [row, { label }] of marks.entries()) {
+      const { width } = ctx.measureText(label);
+      const fitsRight = lefts[row] + 4 + width < bbox.left + bbox.width;
+      const [left, top] = [lefts[row] + (fitsRight ? 4 : -4 - width), bbox.top + rowHeight * row];
+      ctx.fillStyle = '#ffffffd9';
+      ctx.fillRect(left - 1, top - 1, width + 2, rowHeight);
+      ctx.fillStyle = '#55606e';
+      ctx.fillText(label, left, top);
     }
     ctx.restore();
   }
@@ -77,15 +86,24 @@ function draw(Plot: typeof UPlot, sections: readonly Section[]): void {
       return { label, stroke, spanGaps: true, value: (_, value) => brief(value), ...look };
     });
     const options: UPlot.Options = {
-      ...{ title, width: 560, height: 320 },
+      ...{ title, width: Math.min(560, parent.clientWidth), height: 300 },
+      legend: {
+        markers: {
+          fill: (_, index) => (series[index - 1].style === 'dashes' ? 'none' : (lines[index - 1].stroke as string)),
+          dash: (_, index) => (series[index - 1].style === 'dashes' ? 'dashed' : 'solid'),
+        },
+      },
       scales: {
         x: { time: false, ...scale },
         y: isLogarithmic ? scale : { range: (_, __, top) => [0, 1.1 * top || 1] },
       },
-      axes: axes.map((label) => ({
+      axes: axes.map((label, index) => ({
         label,
+        size: index === 0 ? 28 : 50,
         values: (_, ticks) => ticks.map((tick) => (!isLogarithmic || isDecade(tick) ? brief(tick) : '')),
         grid: { stroke: '#eef0f3', width: 1 },
+        ticks: { show: false },
+        labelSize: 20,
       })),
       series: [{ label: axes[0], value: (_, value) => brief(value) }, ...lines],
       hooks: { draw: [(plot) => drawMarks(plot, marks)] },
@@ -93,14 +111,20 @@ function draw(Plot: typeof UPlot, sections: readonly Section[]): void {
     new Plot(options, data as UPlot.AlignedData, parent);
   }
 
+  function drawTable({ head, rows }: NonNullable<Section['table']>): void {
+    const grid = add(document.body, 'table');
+    const looks = head?.map((_, column) => (rows.every((cells) => /^\d/.test(cells[column])) ? 'figure' : ''));
+    for (const cells of head ? [head, ...rows] : rows) {
+      const row = add(grid, 'tr');
+      for (const [column, cell] of cells.entries())
+        add(row, cells === head ? 'th' : 'td', cell).className = looks?.[column] ?? '';
+    }
+  }
+
   for (const { title, notes = [], charts = [], table } of sections) {
     add(document.body, 'h2', title);
     for (const note of notes) add(document.body, 'p', note);
-    const grid = table && add(document.body, 'table');
-    for (const cells of table ? [table.head ?? [], ...table.rows] : []) {
-      const row = add(grid as HTMLElement, 'tr');
-      for (const cell of cells) add(row, cells === table?.head ? 'th' : 'td', cell);
-    }
+    if (table) drawTable(table);
     const gallery = Object.assign(add(document.body, 'div'), { className: 'charts' });
     for (const chart of charts) drawChart(gallery, chart);
   }

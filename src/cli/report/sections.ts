@@ -51,6 +51,15 @@ function roofline({ id, profile }: DeviceDescription, all: readonly BenchmarkRes
   };
 }
 
+function marksOf(crossovers: readonly Crossover[]): Chart['marks'] {
+  const marks = new Map<string, { x: number; label: string }>();
+  for (const { size, to, data } of crossovers.toSorted((a, b) => a.size - b.size)) {
+    const key = `${size} ${to}`;
+    marks.set(key, { x: size, label: marks.has(key) ? `${to} leads` : `${to} leads (${data} data)` });
+  }
+  return [...marks.values()];
+}
+
 function timeAgainstSize({ devices, results, crossovers }: Findings): Chart[] {
   return distinct(results.map(({ operation }) => operation)).map((title) => {
     const own = results.filter(({ operation }) => operation === title).sort((a, b) => a.size - b.size);
@@ -62,10 +71,7 @@ function timeAgainstSize({ devices, results, crossovers }: Findings): Chart[] {
         ...{ label: id, style: 'both', colour },
         points: own.filter(({ device }) => device === id).map(({ size, callMs }) => [size, callMs]),
       })),
-      marks: crossovers
-        .filter(({ operation }) => operation === title)
-        .map(({ size, to, data }) => ({ x: size, label: `${to} leads, ${data} data` }))
-        .sort((a, b) => a.x - b.x),
+      marks: marksOf(crossovers.filter(({ operation }) => operation === title)),
     };
   });
 }
@@ -102,10 +108,11 @@ function overTheRun({ devices, samples, events }: Findings): Section {
   ]);
   return {
     title: 'Heat and power over the run',
-    notes: devices.flatMap(({ id, unavailable }) =>
-      Object.entries(absences).flatMap(([path, name]) =>
-        unavailable[path] ? `${id} has no ${name}: ${unavailable[path]}.` : [],
-      ),
+    notes: Object.entries(absences).flatMap(([path, name]) =>
+      distinct(devices.flatMap(({ unavailable }) => unavailable[path] ?? [])).map((reason) => {
+        const ids = devices.filter(({ unavailable }) => unavailable[path] === reason).map(({ id }) => id);
+        return `No ${name} for ${ids.join(', ')}: ${reason}.`;
+      }),
     ),
     charts: charts.filter(({ series }) => series.length > 0),
     table: rows.length > 0 ? { head: ['Second', 'Device', 'Event', 'Reason', 'Lasted', 'Action'], rows } : undefined,
@@ -126,7 +133,7 @@ export function sectionsOf(findings: Findings): Section[] {
     {
       title: 'Time against size',
       notes: [
-        'Operands are already on the device. Dashed lines mark where the cost model expects another device to take the lead.',
+        'Operands are already on the device. Dashed lines mark crossovers: where the cost model expects another device to take the lead, with the data resident there or coming from the host and going back.',
       ],
       charts: timeAgainstSize(findings),
     },

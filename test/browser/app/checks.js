@@ -1,4 +1,4 @@
-import { close, configure, createRuntime, full, load, tensor, toBytes } from 'ridgepoint';
+import { close, configure, createRuntime, environment, full, load, tensor, toBytes } from 'ridgepoint';
 
 export async function layer(device) {
   configure({ devices: [device] });
@@ -74,4 +74,8 @@ export async function loseDevice() {
       .add(tensor([1]))
       .toArray(),
   };
+}
+
+export function sense() {
+  return environment();
 }
