@@ -87,8 +87,10 @@ export interface NetworkReading {
   readonly lostShare: number;
   readonly quality: 'excellent' | 'good' | 'fair' | 'poor' | 'unavailable';
   readonly worker: {
-    /** The share of recent time that it spent on its clients' steps, and their requests that are waiting. */
+    /** The share of recent time that it spent on all its clients' steps, and on those of clients other than this one. */
     readonly load: number;
+    readonly othersLoad: number;
+    /** Requests that it has yet to answer. */
     readonly queued: number;
     /** Of its hottest chip. */
     readonly thermal: 'normal' | 'elevated' | 'critical' | 'unknown';

@@ -6,7 +6,7 @@ import { type Binding, type Job, OVERHEAD_MS } from '../tune/binding.ts';
 import type { Knowledge } from '../tune/knowledge.ts';
 import type { Prediction } from '../tune/model.ts';
 import { effortOf, estimatedProfile, type Profile, rooflineMs } from '../tune/profile.ts';
-import { type Conditions, type PowerDraw, powerOf, wattsAt } from './conditions.ts';
+import { type Conditions, type PowerDraw, powerOf, type ThermalState, wattsAt } from './conditions.ts';
 import type { Backend } from './fleet.ts';
 import { HOST_MEMORY, type Problem, type Site } from './placement.ts';
 import type { Seat } from './seat.ts';
@@ -15,6 +15,8 @@ import type { Seat } from './seat.ts';
 const ELEVATED_PENALTY = 1.5;
 /** A card that another process is using gives each about half of its time. */
 const CONTENDED_SLOWDOWN = 2;
+/** From this on, other clients' use of a machine is worth a mention. */
+const NOTABLE_LOAD = 0.1;
 /** Until a device has compiled something. */
 const ASSUMED_COMPILE_MS = { host: 1, other: 20 };
 
@@ -63,6 +65,26 @@ function roomOn({ space }: Seat, freeBytes: number): number {
   return space.device ? Math.min(space.limitBytes, freeBytes + space.usedBytes + space.pooledBytes) : Infinity;
 }
 
+/** A device on another machine brings its own word of its heat and load. */
+function standingOf(seat: Seat, sensed: ThermalState | undefined): Pick<Offer, 'handicap' | 'notes' | 'avoidance'> {
+  const network = seat.device.network?.();
+  const { thermal = sensed, othersLoad = 0 } = network?.worker ?? {};
+  const [isWarm, isContended] = [thermal === 'elevated', seat.contentionMs > 0];
+  const thoseThatHold = (states: Record<string, boolean>): string[] => Object.keys(states).filter((key) => states[key]);
+  const [avoidance] = thoseThatHold({
+    'it failed recently': seat.quarantinedUntil > performance.now(),
+    'it is not answering': network?.quality === 'unavailable',
+    'it is too hot': thermal === 'critical',
+  });
+  const notes = thoseThatHold({
+    'running warm': isWarm,
+    'busy with another process': isContended,
+    'busy with other clients': othersLoad > NOTABLE_LOAD,
+  });
+  const slowdown = 1 + (CONTENDED_SLOWDOWN - 1) * (isContended ? 1 : othersLoad);
+  return { handicap: (isWarm ? ELEVATED_PENALTY : 1) * slowdown, notes, avoidance };
+}
+
 export function seatOffer(seat: Seat, plan: Plan, bindings: readonly Binding[], conditions: Conditions): Offer {
   const { info } = seat.device;
   const chip = conditions.chips[info.id];
@@ -73,16 +95,13 @@ export function seatOffer(seat: Seat, plan: Plan, bindings: readonly Binding[], 
     const refusal = refusalOf(seat, binding, bytes, roomBytes);
     return { binding, ms: binding.expectedMs, effort: binding.effort, refusal };
   });
-  const [isWarm, isContended] = [chip?.thermal === 'elevated', seat.contentionMs > 0];
-  const isQuarantined = seat.quarantinedUntil > performance.now();
+  const { id, profile } = seat;
   return {
-    id: seat.id,
+    id,
     seat,
-    profile: seat.profile,
-    power: powerOf(info, seat.profile, conditions),
-    handicap: (isWarm ? ELEVATED_PENALTY : 1) * (isContended ? CONTENDED_SLOWDOWN : 1),
-    notes: [...(isWarm ? ['running warm'] : []), ...(isContended ? ['busy with another process'] : [])],
-    avoidance: isQuarantined ? 'it failed recently' : chip?.thermal === 'critical' ? 'it is too hot' : undefined,
+    profile,
+    power: powerOf(info, profile, conditions),
+    ...standingOf(seat, chip?.thermal),
     roomBytes,
     quotes,
   };

@@ -21,7 +21,7 @@ function chipConditions(machine: Machine, seat: Seat, heldBefore: Map<Seat, numb
   const chip = machine.chipOf(seat);
   const power = chip?.powerFor(seat);
   if (!heldBefore) return { thermal: 'unknown', power };
-  const thermal = chip?.thermal ?? seat.device.network?.().worker.thermal ?? 'unknown';
+  const thermal = chip?.thermal ?? 'unknown';
   const card = machine.cards.find((other) => other === chip);
   const memory = card && valueIn(card.reading.memory);
   // A device that claims much more than the card has, as an integrated one does, also draws on the host's memory.

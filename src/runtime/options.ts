@@ -1,6 +1,6 @@
 import { describeValue } from '../core/arguments.ts';
 import { ArgumentError } from '../core/errors.ts';
-import { DEVICE_KINDS } from '../devices/device.ts';
+import { DEVICE_KINDS, type RemoteOptions } from '../devices/device.ts';
 import type { DispatchOptions } from '../dispatch/dispatcher.ts';
 import { type FleetOptions, kindOf } from '../dispatch/fleet.ts';
 import { checkStrategy, type Strategy } from '../dispatch/strategy.ts';
@@ -43,13 +43,25 @@ function hasOnlyFigures(value: unknown): boolean {
   );
 }
 
-const isPlain = (value: unknown): boolean =>
-  typeof value === 'object' && value !== null ? Object.values(value).every(isPlain) : typeof value !== 'function';
-const isRemote = (value: unknown): boolean =>
-  isRecord(value) &&
-  'servers' in value &&
-  [value.servers].flat().every((url) => typeof url === 'string') &&
-  isPlain(value);
+const isText = (value: unknown): boolean => typeof value === 'string' && value !== '';
+
+/** A misspelt field must not pass, since the connection would then go without what it asked for. */
+function hasOnly(value: unknown, fields: Readonly<Record<string, Rule[1]>>): boolean {
+  const isValid = ([name, entry]: [string, unknown]): boolean =>
+    Object.hasOwn(fields, name) && (entry === undefined || fields[name](entry));
+  return isRecord(value) && Object.entries(value).every(isValid);
+}
+
+function isRemote(value: unknown): boolean {
+  const fields: Record<keyof RemoteOptions, Rule[1]> = {
+    servers: (urls) => (Array.isArray(urls) ? urls.length > 0 && urls.every(isText) : isText(urls)),
+    token: isText,
+    credentialsFile: isText,
+    tls: (files) => hasOnly(files, { caFile: isText, certFile: isText, keyFile: isText }),
+    timeoutMs: (ms) => isPositive(ms) && Number(ms) < 2 ** 31,
+  };
+  return hasOnly(value, fields) && (value as RemoteOptions).servers !== undefined;
+}
 
 const RULES: Record<Exclude<keyof Options, 'strategy'>, Rule> = {
   devices: [
@@ -65,9 +77,9 @@ const RULES: Record<Exclude<keyof Options, 'strategy'>, Rule> = {
   precision: oneOf('full', 'fast'),
   deterministic: oneOf(true, false),
   tuning: oneOf('auto', 'off'),
-  cacheDir: ['a path', (value) => typeof value === 'string' && value !== ''],
+  cacheDir: ['a path', isText],
   profiles: ['the figures of a profile, by device id', (value) => byDevice(value, hasOnlyFigures)],
-  remote: ['plain data with servers, a URL or a list of them', isRemote],
+  remote: ['{ servers, token?, credentialsFile?, tls?: { caFile?, certFile?, keyFile? }, timeoutMs? }', isRemote],
 };
 
 /** Returns a private copy. An option set to `undefined` goes back to its default. */

@@ -2,6 +2,7 @@
 import { messageOf, RidgepointError } from '../core/errors.ts';
 import { type Awaitable, andThen, attempt, inSequence, pace } from '../core/pacing.ts';
 import { encodeFrame, type Fault, type Frame, malformed, type RequestOf, WINDOW } from '../devices/remote/protocol.ts';
+import { Load } from './load.ts';
 import type { Workspace } from './workspace.ts';
 
 export type Respond = (frame: Uint8Array) => void;
@@ -25,16 +26,15 @@ export class Client {
   received = 0;
   answered = 0;
   heardAt = performance.now();
+  readonly load = new Load();
   readonly #workspace: Workspace;
-  readonly #onBusy: (ms: number) => void;
   readonly #queue: Batch[] = [];
   /** The latest answers, by serial modulo the window. */
   readonly #answers: Uint8Array[] = [];
   #isClosed = false;
 
-  constructor(workspace: Workspace, onBusy: (ms: number) => void) {
+  constructor(workspace: Workspace) {
     this.#workspace = workspace;
-    this.#onBusy = onBusy;
   }
 
   take({ header, payload }: Frame<RequestOf<'run'>>, respond: Respond): void {
@@ -76,7 +76,7 @@ export class Client {
         const ms = performance.now() - start;
         part = result;
         outcomes.push(ms);
-        this.#onBusy(ms);
+        this.load.note(ms);
       };
       const ran = attempt(
         () => andThen(this.#workspace.run(commands[index], payload), succeed),

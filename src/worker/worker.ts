@@ -26,8 +26,9 @@ import { Budget, type Limits } from './limits.ts';
 import { Thermometer } from './thermometer.ts';
 import { Workspace } from './workspace.ts';
 
-/** The time over which the load is averaged. */
-const LOAD_WINDOW_MS = 2000;
+/** Beyond clients' tensors, the host may hold packed weights, scratch space and copies of results. */
+const WORKING_SHARE = 0.5;
+const LEAST_WORKING_BYTES = 256 * 2 ** 20;
 
 export type Offer = Omit<AnswerOf<'open'>, 'instance'>;
 
@@ -58,13 +59,13 @@ export class Worker {
   readonly #clients = new Map<string, Client>();
   #offer: Offer | undefined;
   #sweeper: NodeJS.Timeout | undefined;
-  #load = { share: 0, at: 0 };
 
   constructor(platform: Platform, options: Options, limits: Limits, openSensors: OpenSensors = openNodeSensors) {
     this.#limits = limits;
     this.budget = new Budget(limits.memoryBytes);
-    this.#tuned = new Runtime(platform, {}, options);
-    this.#fixed = new Runtime(platform, {}, { ...options, deterministic: true });
+    const memoryLimit = { cpu: limits.memoryBytes + Math.max(WORKING_SHARE * limits.memoryBytes, LEAST_WORKING_BYTES) };
+    this.#tuned = new Runtime(platform, { memoryLimit }, options);
+    this.#fixed = new Runtime(platform, { memoryLimit }, { ...options, deterministic: true });
     this.#monitor = monitorFunctions(this.#tuned, openSensors);
   }
 
@@ -104,8 +105,9 @@ export class Worker {
       return encodeFrame({});
     }
     const { session, echoBytes } = checkFrame(REQUESTS.ping, frame).header;
-    const { received, answered } = this.#clientOf(session);
-    return encodeFrame({ received, answered, status: this.#status() }, new Uint8Array(echoBytes));
+    const client = this.#clientOf(session);
+    const { received, answered } = client;
+    return encodeFrame({ received, answered, status: this.#statusFor(client) }, new Uint8Array(echoBytes));
   }
 
   #admit({ session, deterministic }: RequestOf<'open'>): AnswerOf<'open'> {
@@ -114,7 +116,7 @@ export class Worker {
       if (this.#clients.size >= maxClients)
         throw new DeviceUnavailableError(`it has its ${maxClients} clients already`);
       const workspace = new Workspace((deterministic ? this.#fixed : this.#tuned).engine, this.budget, this.#limits);
-      this.#clients.set(session, new Client(workspace, (ms) => this.#noteBusy(ms)));
+      this.#clients.set(session, new Client(workspace));
     }
     return { ...(this.#offer as Offer), instance: this.instance };
   }
@@ -136,16 +138,11 @@ export class Worker {
     for (const [session, { heardAt }] of this.#clients) if (heardAt < oldest) this.#dismiss(session);
   }
 
-  /** Returns the load: a moving average of the time spent on commands. */
-  #noteBusy(ms: number): number {
-    const at = performance.now();
-    const share = this.#load.share * Math.exp((this.#load.at - at) / LOAD_WINDOW_MS) - Math.expm1(-ms / LOAD_WINDOW_MS);
-    this.#load = { share, at };
-    return Math.min(share, 1);
-  }
-
-  #status(): NetworkReading['worker'] {
-    const queued = [...this.#clients.values()].reduce((sum, { received, answered }) => sum + received - answered, 0);
-    return { load: this.#noteBusy(0), queued, ...this.#thermometer.latest() };
+  #statusFor(asker: Client): NetworkReading['worker'] {
+    const clients = [...this.#clients.values()];
+    const queued = clients.reduce((sum, { received, answered }) => sum + received - answered, 0);
+    const others = clients.reduce((sum, client) => sum + (client === asker ? 0 : client.load.share), 0);
+    const [load, othersLoad] = [others + asker.load.share, others].map((share) => Math.min(share, 1));
+    return { load, othersLoad, queued, ...this.#thermometer.latest() };
   }
 }

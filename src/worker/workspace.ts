@@ -26,6 +26,8 @@ import type { Budget, Limits } from './limits.ts';
 /** The bookkeeping behind a handle, so that tiny tensors are not free. */
 const HANDLE_BYTES = 1024;
 const MAX_HANDLES = 2 ** 18;
+/** A failure is kept when there may be no room left to charge for it, so only the latest are. */
+const FAILURES_KEPT = 1024;
 
 interface Held {
   readonly storage: Storage;
@@ -50,8 +52,9 @@ export class Workspace {
   readonly #engine: Engine;
   readonly #budget: Budget;
   readonly #limits: Limits;
-  /** What failed to be made holds the failure, for whatever uses it next. */
-  readonly #handles = new Map<number, Held | Error>();
+  readonly #handles = new Map<number, Held>();
+  /** By handle: why it could not be made, for whatever uses it next. */
+  readonly #failures = new Map<number, Error>();
   readonly #slots = new Map<number, Definition | Error>();
 
   constructor(engine: Engine, budget: Budget, limits: Limits) {
@@ -93,7 +96,8 @@ export class Workspace {
   #free(handle: number): void {
     const held = this.#handles.get(handle);
     this.#handles.delete(handle);
-    if (!held || held instanceof Error) return;
+    this.#failures.delete(handle);
+    if (!held) return;
     this.#budget.refund(held.storage.byteLength + HANDLE_BYTES);
     held.storage.release();
   }
@@ -126,7 +130,9 @@ export class Workspace {
     refuseUnless(this.#handles.size < MAX_HANDLES || this.#handles.has(handle), 'the client holds too many tensors');
     return attempt(make, (error) => {
       this.#free(handle);
-      this.#handles.set(handle, error as Error);
+      this.#failures.set(handle, error as Error);
+      const [oldest] = this.#failures.keys();
+      if (this.#failures.size > FAILURES_KEPT) this.#failures.delete(oldest);
       throw error;
     });
   }
@@ -146,9 +152,8 @@ export class Workspace {
 
   #held(handle: number): Held {
     const held = this.#handles.get(handle);
-    refuseUnless(held, `there is no tensor ${handle}`);
-    if (held instanceof Error) throw held;
-    return held;
+    if (held) return held;
+    throw this.#failures.get(handle) ?? new ArgumentError(`there is no tensor ${handle}`);
   }
 
   #complete(handle: number): Held {

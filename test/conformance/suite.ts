@@ -128,11 +128,12 @@ async function faultOf(result, expected): Promise<string | undefined> {
 
 /** A worker of the suite's own, which has to accept every step that the planner makes. */
 async function startCluster() {
-  const { hasNatsServer, startServer, startWorker } = await import('../worker/cluster.ts');
+  const { hasNatsServer, startServer } = await import('../worker/processes.ts');
+  const { startWorker } = await import('../worker/cluster.ts');
   if (!hasNatsServer) throw new DeviceUnavailableError('nats-server is not installed');
   const server = await startServer();
   const remote = { servers: server.url, timeoutMs: 120_000 };
-  const worker = await startWorker(remote, 'suite', { leaseMs: 600_000 });
+  const worker = await startWorker(remote, 'suite', { limits: { leaseMs: 600_000 } });
   afterAll(() => worker.stop().finally(server.kill));
   return { remote };
 }

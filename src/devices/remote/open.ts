@@ -13,7 +13,8 @@ const STRAGGLER_MS = 30;
 const PATIENCE_MS = 2000;
 /** An announcement is missed if the connection is down, so the question is also repeated. */
 const ASKING_INTERVAL_MS = 5000;
-const MAX_WORKERS = 64;
+/** Placement tells devices' memories apart by the bits of one integer. */
+const MAX_WORKERS = 24;
 
 function identityIn(data: Uint8Array): v.InferOutput<typeof IDENTITY> | undefined {
   try {

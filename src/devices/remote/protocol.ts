@@ -33,6 +33,7 @@ const MAX_OPERANDS = 4096;
 
 const count = whole(0, Number.MAX_SAFE_INTEGER);
 const session = v.pipe(v.string(), v.uuid());
+const share = v.pipe(amount, v.maxValue(1));
 const slot = whole(0, STEP_SLOTS - 1);
 
 const COMMAND = v.variant('op', [
@@ -63,7 +64,8 @@ export const REQUESTS = {
 export const FAULT = v.object({ code: text, message: text });
 
 const STATUS = v.object({
-  load: amount,
+  load: share,
+  othersLoad: share,
   queued: count,
   thermal: v.picklist(['normal', 'elevated', 'critical', 'unknown']),
   celsius: v.nullable(v.pipe(v.number(), v.finite())),

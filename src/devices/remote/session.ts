@@ -49,7 +49,7 @@ interface Call {
 export class Session {
   readonly worker: string;
   readonly gauge = new Gauge();
-  status: NetworkReading['worker'] = { load: 0, queued: 0, thermal: 'unknown', celsius: null };
+  status: NetworkReading['worker'] = { load: 0, othersLoad: 0, queued: 0, thermal: 'unknown', celsius: null };
   /** Set once the session is over. */
   failure: DeviceLostError | undefined = undefined;
   readonly #bus: Bus;
