@@ -6,7 +6,7 @@
  * `link` compares a resident step and transfers with bare NATS. `scaling` compares four two-core workers with one, and
  * needs Linux and ten cores. `gpu` gives a client the choice between its own `cpu` and a worker with `--gpu` (cuda).
  */
-import { mkdtempSync, rmSync } from 'node:fs';
+import { mkdtempSync, readFileSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
@@ -24,7 +24,7 @@ const { values: options, positionals: parts } = parseArgs({
   options: { gpu: { type: 'string', default: 'cuda' }, cores: { type: 'string' } },
 });
 const TRANSFER_BYTES = 32 * 2 ** 20;
-/** Bare NATS gets the best of these message sizes, with as many in flight as a worker's client has. */
+/** Bare NATS gets the best of these message sizes. */
 const MESSAGE_BYTES = [2 ** 16, 2 ** 18, 2 ** 20];
 const IN_FLIGHT = 16;
 const TOLERANCE = 1e-4;
@@ -120,10 +120,24 @@ async function link(url: string): Promise<void> {
   await Promise.all([api.close(), bare.close()]);
 }
 
+function allowedCores(): number[] {
+  const ranges = /Cpus_allowed_list:\s*(.*)/.exec(readFileSync('/proc/self/status', 'utf8'))[1].split(',');
+  return ranges.flatMap((range) => {
+    const [first, last = first] = range.split('-').map(Number);
+    return Array.from({ length: last - first + 1 }, (_, offset) => first + offset);
+  });
+}
+
 /** 4096 rows through ten layers, 71 GFLOP in all. The rows are new at each call, and the result is read back. */
 async function scaling(url: string): Promise<void> {
   const names = ['a', 'b', 'c', 'd'];
-  const cores = options.cores?.split(' ') ?? names.map((_, index) => `${2 * index},${2 * index + 1}`);
+  const cores =
+    options.cores?.split(' ') ??
+    names.map((_, index) =>
+      allowedCores()
+        .slice(2 * index, 2 * index + 2)
+        .join(),
+    );
   const args = ['--device', 'cpu', '--threads', '2'];
   await Promise.all(names.map((name, at) => startWorkerProcess(url, name, args, ['taskset', '-c', cores[at]])));
   const [rows, widths] = [4096, [256, ...new Array(9).fill(1024), 16]];

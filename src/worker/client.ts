@@ -85,7 +85,7 @@ export class Client {
       return index + 1 < commands.length ? andThen(ran, () => pace()) : ran;
     };
     return andThen(inSequence(commands.length, runCommand), () => {
-      const answer = encodeFrame({ outcomes }, part);
+      const answer = encodeFrame({ outcomes }, part, this.#answers[serial % WINDOW]);
       this.#answers[serial % WINDOW] = answer;
       this.answered++;
       respond(answer);

@@ -17,6 +17,7 @@ import {
   WORKER_NAME,
 } from '../devices/remote/protocol.ts';
 import { faultOf } from './client.ts';
+import { litterSweeper } from './litter.ts';
 import type { Offer, Worker } from './worker.ts';
 
 /** Well within a client's patience, so that a restart of the server loses nothing. */
@@ -47,11 +48,13 @@ async function addService(connection: NatsConnection, name: string, worker: Work
     metadata: { worker: name },
   });
   worker.instance = service.ping().id;
+  const sweep = litterSweeper();
   for (const endpoint of Object.keys(REQUESTS) as Endpoint[]) {
     service.addEndpoint(endpoint, {
       subject: subjectOf(name, endpoint),
       handler: (_, { data, reply }) =>
         worker.handle(endpoint, data, (frame) => {
+          sweep(data.length + frame.length);
           if (!reply || connection.isClosed()) return;
           const fits = frame.length <= messageLimitOf(connection);
           connection.publish(

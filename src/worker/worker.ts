@@ -23,27 +23,31 @@ import { openNodeSensors } from '../sensors/node.ts';
 import type { OpenSensors } from '../sensors/sensors.ts';
 import { Client, faultOf, type Respond } from './client.ts';
 import { Budget, type Limits } from './limits.ts';
+import { Speedometer } from './speedometer.ts';
 import { Thermometer } from './thermometer.ts';
 import { Workspace } from './workspace.ts';
 
 /** Beyond clients' tensors, the host may hold packed weights, scratch space and copies of results. */
 const WORKING_SHARE = 0.5;
 const LEAST_WORKING_BYTES = 256 * 2 ** 20;
+const IDLE_LOAD = 0.02;
 
 export type Offer = Omit<AnswerOf<'open'>, 'instance'>;
 
-function offerOf(seats: readonly Seat[], { memoryBytes, leaseMs }: Limits): Offer {
+function fastestOf(seats: readonly Seat[]): Seat {
   const [fastest] = seats.toSorted((a, b) => b.profile.flopsPerSecond.f32 - a.profile.flopsPerSecond.f32);
   if (!fastest) throw new DeviceUnavailableError('this machine has no device to offer');
+  return fastest;
+}
+
+function offerOf(seats: readonly Seat[], fastest: Seat, { memoryBytes, leaseMs }: Limits): Omit<Offer, 'peaks'> {
   const { name, driver, hardware } = fastest.device.info;
-  const { flopsPerSecond, bandwidth, launchMs } = fastest.profile;
   const dtypes = DTYPES.filter((dtype) => {
     const [{ step }] = planOf(unary('abs', placeholder([2], dtype))).steps;
     return seats.some(({ device }) => !device.candidates(step)[Symbol.iterator]().next().done);
   });
   const maxBufferBytes = Math.min(memoryBytes, Math.max(...seats.map(({ device }) => device.info.maxBufferBytes)));
-  const peaks = { flopsPerSecond, bandwidth: [...bandwidth], launchMs };
-  return { name, driver, computeUnits: hardware.computeUnits, peaks, dtypes, memoryBytes, maxBufferBytes, leaseMs };
+  return { name, driver, computeUnits: hardware.computeUnits, dtypes, memoryBytes, maxBufferBytes, leaseMs };
 }
 
 export class Worker {
@@ -57,7 +61,7 @@ export class Worker {
   readonly #monitor: MonitorFunctions;
   readonly #thermometer = new Thermometer(() => this.#monitor.environment());
   readonly #clients = new Map<string, Client>();
-  #offer: Offer | undefined;
+  #started: { readonly offer: Omit<Offer, 'peaks'>; readonly speedometer: Speedometer } | undefined;
   #sweeper: NodeJS.Timeout | undefined;
 
   constructor(platform: Platform, options: Options, limits: Limits, openSensors: OpenSensors = openNodeSensors) {
@@ -71,7 +75,12 @@ export class Worker {
 
   /** Opens and measures every device. */
   async start(): Promise<Offer> {
-    this.#offer = offerOf(await this.#tuned.engine.openAll(), this.#limits);
+    const { engine } = this.#tuned;
+    const seats = await engine.openAll();
+    const fastest = fastestOf(seats);
+    const speedometer = new Speedometer(fastest, engine.tuner);
+    await speedometer.start();
+    this.#started = { offer: offerOf(seats, fastest, this.#limits), speedometer };
     this.#sweeper = setInterval(() => this.#expireLeases(), this.#limits.leaseMs / 4).unref();
     void this.#thermometer.refresh();
     return this.#offer;
@@ -98,6 +107,11 @@ export class Worker {
     await Promise.all([this.#monitor.close(), this.#fixed.engine.close()]);
   }
 
+  get #offer(): Offer {
+    if (!this.#started) throw new DeviceUnavailableError('the worker has not started');
+    return { ...this.#started.offer, peaks: this.#started.speedometer.peaks };
+  }
+
   #answer(endpoint: Exclude<Endpoint, 'run'>, frame: Frame): Uint8Array {
     if (endpoint === 'open') return encodeFrame(this.#admit(checkFrame(REQUESTS.open, frame).header));
     if (endpoint === 'close') {
@@ -107,7 +121,9 @@ export class Worker {
     const { session, echoBytes } = checkFrame(REQUESTS.ping, frame).header;
     const client = this.#clientOf(session);
     const { received, answered } = client;
-    return encodeFrame({ received, answered, status: this.#statusFor(client) }, new Uint8Array(echoBytes));
+    const status = this.#statusFor(client);
+    if (status.queued === 0 && status.load < IDLE_LOAD) this.#started?.speedometer.refresh();
+    return encodeFrame({ received, answered, status, peaks: this.#offer.peaks }, new Uint8Array(echoBytes));
   }
 
   #admit({ session, deterministic }: RequestOf<'open'>): AnswerOf<'open'> {
@@ -118,7 +134,7 @@ export class Worker {
       const workspace = new Workspace((deterministic ? this.#fixed : this.#tuned).engine, this.budget, this.#limits);
       this.#clients.set(session, new Client(workspace));
     }
-    return { ...(this.#offer as Offer), instance: this.instance };
+    return { ...this.#offer, instance: this.instance };
   }
 
   #clientOf(session: string): Client {

@@ -84,7 +84,7 @@ export class RemoteDevice implements Device<Handle, Description> {
     const json = JSON.stringify(step);
     if ([step.output, ...step.inputs].some(({ dtype }) => !this.#offer.dtypes.includes(dtype))) return [];
     if (!this.#offer.dtypes.includes('f64') && json.includes('"f64"')) return [];
-    if (json.length > this.#session.chunkBytes) return [];
+    if (json.length > this.#session.batchBytes) return [];
     try {
       checkStep(step);
       return [DELEGATED];
@@ -146,13 +146,14 @@ export class RemoteDevice implements Device<Handle, Description> {
   }
 
   figures(): Figures {
-    const { gauge } = this.#session;
+    const { gauge, peaks = this.#offer.peaks } = this.#session;
+    this.#session.isConsidered = true;
     const [upload, download] = [gauge.link('upload', RETRY_MS), gauge.link('download', RETRY_MS)];
     const basis = 'measured by the worker, and on the traffic to it';
     // A read rides with the launches before it, so the wait for its answer is counted once, as the finish.
     return {
       basis,
-      ...this.#offer.peaks,
+      ...peaks,
       finishMs: download.latencyMs,
       upload,
       download: { ...download, latencyMs: 0 },
@@ -171,7 +172,7 @@ export class RemoteDevice implements Device<Handle, Description> {
   }
 
   #enqueue(order: Order, bytes: number): void {
-    const isFull = this.#orders.length + 1 >= MAX_COMMANDS || this.#orderBytes + bytes > this.#session.chunkBytes;
+    const isFull = this.#orders.length + 1 >= MAX_COMMANDS || this.#orderBytes + bytes > this.#session.batchBytes;
     if (isFull) this.#flushInBackground();
     this.#orders.push(order);
     this.#orderBytes += COMMAND_BYTES + bytes;
@@ -227,14 +228,16 @@ export class RemoteDevice implements Device<Handle, Description> {
     bytes: number,
     move: (offset: number, end: number) => Promise<unknown>,
   ): Promise<void> {
-    const { chunkBytes, gauge, isQuiet } = this.#session;
-    if (bytes <= chunkBytes) return void (await move(0, bytes));
-    const [start, isAlone] = [performance.now(), isQuiet && this.#orders.length === 0];
+    const { batchBytes, chunkBytes, gauge, isQuiet } = this.#session;
+    if (bytes <= batchBytes) return void (await move(0, bytes));
+    const [start, isAlone] = [performance.now(), isQuiet && this.#orders.every(({ command }) => command.op === 'free')];
     let next = 0;
     const lane = async (): Promise<void> => {
       while (next < bytes) {
         const offset = next;
         next = Math.min(offset + chunkBytes, bytes);
+        // Other evaluations give orders meanwhile, and a full part leaves no room for them.
+        this.#flushInBackground();
         await move(offset, next).catch((error) => {
           next = bytes;
           throw error;

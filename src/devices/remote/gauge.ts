@@ -1,10 +1,14 @@
 /** Measures the way to one worker from the traffic on it, and grades it. */
 import type { Link, NetworkReading } from '../device.ts';
+import { NO_PAYLOAD, WINDOW } from './protocol.ts';
 
 /** More is steadier, and slower to follow a change. */
 const SAMPLES_KEPT = 9;
 /** The weight of each request in the share lost. */
 const LOSS_WEIGHT = 1 / 128;
+/** A probe of the link grows until it takes this long, or would overfill the window. */
+const PROBE_MS = 10;
+const FIRST_PROBE_BYTES = 2 ** 16;
 
 /** The first grade whose every bound holds. */
 const GRADES = [
@@ -32,7 +36,7 @@ export class Gauge {
   }
 
   noteRoundTrip(ms: number): void {
-    keep(this.#roundTripsMs, ms);
+    keep(this.#roundTripsMs, Math.max(ms, 0));
   }
 
   noteTransfer(direction: Direction, bytes: number, ms: number): void {
@@ -61,5 +65,33 @@ export class Gauge {
     );
     const quality = isReachable ? (grade?.quality ?? 'poor') : 'unavailable';
     return { latencyMs, uploadBytesPerSecond: upload, downloadBytesPerSecond: download, lostShare, quality };
+  }
+}
+
+/** Notes a transfer in each direction. `echo` sends a payload, and asks for some bytes in return. */
+export async function probeLink(
+  gauge: Gauge,
+  chunkBytes: number,
+  echo: (bytes: number, payload: Uint8Array) => Promise<unknown>,
+): Promise<void> {
+  const filler = new Uint8Array(chunkBytes);
+  for (const direction of ['upload', 'download'] as const) {
+    for (let bytes = Math.min(FIRST_PROBE_BYTES, chunkBytes); ; bytes *= 4) {
+      const part = filler.subarray(0, bytes);
+      const parts = Math.ceil(bytes / part.length);
+      const send = (): Promise<unknown> => (direction === 'upload' ? echo(0, part) : echo(part.length, NO_PAYLOAD));
+      const time = async (): Promise<number> => {
+        const start = performance.now();
+        await Promise.all(Array.from({ length: parts }, send));
+        return performance.now() - start;
+      };
+      const isLast = (ms: number): boolean => ms - gauge.latencyMs > PROBE_MS || 4 * parts > WINDOW;
+      let ms = await time();
+      // One pause of either process would otherwise pass for the link's speed.
+      if (isLast(ms)) ms = Math.min(ms, await time());
+      if (!isLast(ms)) continue;
+      gauge.noteTransfer(direction, parts * part.length, ms);
+      break;
+    }
   }
 }

@@ -23,7 +23,7 @@ export const subjectOf = (worker: string, endpoint: Endpoint): string => `${SERV
 export const WORKER_NAME = /^[\w-]{1,64}$/;
 
 /** Batches in flight per session. With the size of a message, it bounds what either side or the server must hold. */
-export const WINDOW = 16;
+export const WINDOW = 8;
 export const MAX_MESSAGE_BYTES = 2 ** 20;
 export const MAX_COMMANDS = 256;
 /** Steps that a session keeps defined, and the longest description of one. */
@@ -87,7 +87,7 @@ export const ANSWERS = {
   /** Per command: its failure, or else the milliseconds that it took. */
   run: v.object({ outcomes: list(v.union([amount, FAULT]), MAX_COMMANDS) }),
   /** The number of batches that it has taken, and that it has answered. */
-  ping: v.object({ received: count, answered: count, status: STATUS }),
+  ping: v.object({ received: count, answered: count, status: STATUS, peaks: PEAKS }),
   close: v.object({}),
 };
 
@@ -113,11 +113,19 @@ export interface Frame<Header = unknown> {
 export const NO_PAYLOAD: Uint8Array = new Uint8Array(0);
 const LENGTH_BYTES = 4;
 
-/** The header's length, the header as JSON, and then the payload. */
-export function encodeFrame(header: object, payload: Uint8Array = NO_PAYLOAD): Uint8Array {
+/**
+ * The header's length, the header as JSON, and then the payload. A large frame takes over the memory of a `spent` one
+ * where it fits, since fresh pages cost more than the copy.
+ */
+export function encodeFrame(header: object, payload: Uint8Array = NO_PAYLOAD, spent?: Uint8Array): Uint8Array {
   const json = JSON.stringify(header);
   const length = Buffer.byteLength(json);
-  const frame = Buffer.allocUnsafe(LENGTH_BYTES + length + payload.length);
+  const bytes = LENGTH_BYTES + length + payload.length;
+  const isLarge = bytes > MAX_MESSAGE_BYTES / 2 && bytes <= MAX_MESSAGE_BYTES;
+  const reusable = spent?.buffer.byteLength === MAX_MESSAGE_BYTES ? spent.buffer : undefined;
+  const frame = isLarge
+    ? Buffer.from(reusable ?? new ArrayBuffer(MAX_MESSAGE_BYTES), 0, bytes)
+    : Buffer.allocUnsafe(bytes);
   frame.writeUInt32LE(length);
   frame.write(json, LENGTH_BYTES);
   frame.set(payload, LENGTH_BYTES + length);

@@ -9,7 +9,7 @@ import * as v from 'valibot';
 import { DeviceLostError, messageOf } from '../../core/errors.ts';
 import type { NetworkReading } from '../device.ts';
 import type { Bus } from './bus.ts';
-import { type Direction, Gauge } from './gauge.ts';
+import { Gauge, probeLink } from './gauge.ts';
 import {
   ANSWERS,
   type AnswerOf,
@@ -19,7 +19,6 @@ import {
   type Endpoint,
   encodeFrame,
   type Frame,
-  NO_PAYLOAD,
   PROTOCOL_VERSION,
   REFUSAL,
   subjectOf,
@@ -31,14 +30,17 @@ export const RETRY_MS = 200;
 /** How often an idle session renews its lease and its readings. */
 const IDLE_PING_MS = 2000;
 const PINGS_PER_LEASE = 4;
-/** Large enough to spread a message's cost, and small enough that each hop works on one while the next arrives. */
-const CHUNK_BYTES = 2 ** 18;
-/** A first measurement of the link grows until it takes this long, or fills the window. */
-const PROBE_MS = 10;
+/** Room for the header of a batch that has one command, or of its answer. */
+const HEADER_BYTES = 512;
+/** A link that seems slow gets no traffic to show otherwise, so it is probed again, after pauses that grow. */
+const PROBE_PAUSE_MS = { first: 1000, growth: 4, longest: 300_000 };
+/** A batch and answer of up to this size take a round trip, and no time worth counting for their bytes. */
+const SMALL_BYTES = 2048;
 
 interface Call {
   readonly endpoint: Endpoint;
-  readonly frame: Uint8Array;
+  readonly header: object;
+  readonly payload: Uint8Array | undefined;
   /** Batches only. */
   readonly serial: number | undefined;
   readonly ticket: number;
@@ -46,10 +48,19 @@ interface Call {
   sentAt: number;
 }
 
+function workedMsIn(answer: AnswerOf<Endpoint>): number {
+  const outcomes = 'outcomes' in answer ? answer.outcomes : [];
+  return outcomes.reduce<number>((sum, outcome) => sum + (typeof outcome === 'number' ? outcome : 0), 0);
+}
+
 export class Session {
   readonly worker: string;
   readonly gauge = new Gauge();
   status: NetworkReading['worker'] = { load: 0, othersLoad: 0, queued: 0, thermal: 'unknown', celsius: null };
+  /** As the worker last measured them. */
+  peaks: AnswerOf<'ping'>['peaks'] | undefined = undefined;
+  /** Placement has asked for the link's figures since they were last probed. */
+  isConsidered = false;
   /** Set once the session is over. */
   failure: DeviceLostError | undefined = undefined;
   readonly #bus: Bus;
@@ -57,9 +68,13 @@ export class Session {
   /** Sent and not answered, oldest first, and the batches that wait for room in the window. */
   readonly #inFlight = new Set<Call>();
   readonly #waiting: Call[] = [];
+  /** The latest batches, by serial modulo the window. */
+  readonly #frames: Uint8Array[] = [];
   #pingTickets: number[] = [];
   #timer: NodeJS.Timeout | undefined;
   #serial = 0;
+  #probeDueAt = Infinity;
+  #probePauseMs = PROBE_PAUSE_MS.first;
   #idlePingMs = IDLE_PING_MS;
   #heardAt = performance.now();
   #pingedAt = performance.now();
@@ -71,9 +86,14 @@ export class Session {
     this.worker = worker;
   }
 
-  /** The most that a batch's commands may take, and the same for its payload. */
+  /** The most that a batch's commands may take, and the same for a payload that goes with them. */
+  get batchBytes(): number {
+    return this.#bus.maxMessageBytes >> 2;
+  }
+
+  /** The largest payload, which has a batch to itself. */
   get chunkBytes(): number {
-    return Math.min(CHUNK_BYTES, this.#bus.maxMessageBytes >> 2);
+    return this.#bus.maxMessageBytes - HEADER_BYTES;
   }
 
   get isReachable(): boolean {
@@ -89,12 +109,8 @@ export class Session {
     this.#schedule();
     const { header } = await this.#call('open', { version: PROTOCOL_VERSION, deterministic });
     this.#idlePingMs = Math.min(IDLE_PING_MS, header.leaseMs / PINGS_PER_LEASE);
-    for (let round = 0; round < 3; round++) {
-      const start = performance.now();
-      this.status = (await this.#call('ping', { echoBytes: 0 })).header.status;
-      this.gauge.noteRoundTrip(performance.now() - start);
-    }
-    for (const direction of ['upload', 'download'] as const) await this.#measure(direction);
+    for (let round = 0; round < 3; round++) this.status = (await this.#call('ping', { echoBytes: 0 })).header.status;
+    await this.#probe();
     return header;
   }
 
@@ -117,17 +133,12 @@ export class Session {
     this.#inFlight.clear();
   }
 
-  async #measure(direction: Direction): Promise<void> {
-    const filler = new Uint8Array(this.chunkBytes);
-    for (let bytes = filler.length / 4; ; bytes *= 4) {
-      const part = filler.subarray(0, bytes);
-      const [echoBytes, payload] = direction === 'upload' ? [0, part] : [part.length, NO_PAYLOAD];
-      const parts = Math.ceil(bytes / part.length);
-      const start = performance.now();
-      await Promise.all(Array.from({ length: parts }, () => this.#call('ping', { echoBytes }, payload)));
-      const ms = performance.now() - start;
-      if (ms - this.gauge.latencyMs > PROBE_MS || parts >= WINDOW) return this.gauge.noteTransfer(direction, bytes, ms);
-    }
+  async #probe(): Promise<void> {
+    this.#probeDueAt = Infinity;
+    await probeLink(this.gauge, this.chunkBytes, (echoBytes, payload) => this.#call('ping', { echoBytes }, payload));
+    this.isConsidered = false;
+    this.#probeDueAt = performance.now() + this.#probePauseMs;
+    this.#probePauseMs = Math.min(this.#probePauseMs * PROBE_PAUSE_MS.growth, PROBE_PAUSE_MS.longest);
   }
 
   #call<Name extends Endpoint>(
@@ -144,11 +155,21 @@ export class Session {
         this.#bus.forget(ticket);
         this.#inFlight.delete(call);
         this.gauge.noteRequest(false);
+        if (isAlone && (data?.length ?? 0) + (payload?.length ?? 0) <= SMALL_BYTES)
+          this.gauge.noteRoundTrip(performance.now() - call.sentAt - workedMsIn(answer.header));
         resolve(answer);
         this.#sendWaiting();
       });
-      const frame = encodeFrame({ session: this.#secret, ...header }, payload);
-      const call: Call = { endpoint, frame, serial, ticket, reject, sentAt: 0 };
+      const call: Call = {
+        endpoint,
+        header: { session: this.#secret, ...header },
+        payload,
+        serial,
+        ticket,
+        reject,
+        sentAt: 0,
+      };
+      const isAlone = this.isQuiet && endpoint !== 'open';
       this.#waiting.push(call);
       this.#sendWaiting();
     });
@@ -167,8 +188,12 @@ export class Session {
   }
 
   #send(call: Call): void {
+    const { endpoint, header, payload, serial, ticket } = call;
+    const slot = serial === undefined ? undefined : serial % WINDOW;
+    const frame = encodeFrame(header, payload, slot === undefined ? undefined : this.#frames[slot]);
+    if (slot !== undefined) this.#frames[slot] = frame;
     call.sentAt = performance.now();
-    this.#bus.send(subjectOf(this.worker, call.endpoint), call.frame, call.ticket);
+    this.#bus.send(subjectOf(this.worker, endpoint), frame, ticket);
   }
 
   #sendAgain(call: Call): void {
@@ -210,6 +235,7 @@ export class Session {
       return;
     }
     this.#schedule();
+    if (this.isConsidered && this.isQuiet && !isUnanswered && now > this.#probeDueAt) this.#probe().catch(() => {});
     const [oldest] = this.#inFlight;
     const isOverdue = oldest !== undefined && now - oldest.sentAt > RETRY_MS;
     if (!isOverdue && !isUnanswered && now - this.#pingedAt < this.#idlePingMs) return;
@@ -237,7 +263,7 @@ export class Session {
         this.#bus.forget(earlier);
         this.gauge.noteRequest(earlier !== ticket);
       }
-      this.status = answer.status;
+      ({ status: this.status, peaks: this.peaks } = answer);
       if (wasQuiet) this.gauge.noteRoundTrip(performance.now() - sentAt);
       const isMissing = ({ serial }: Call): boolean =>
         serial === undefined || serial >= answer.received || serial < answer.answered;
