@@ -27,6 +27,8 @@ export class Residence {
   /** The transfer or packing in progress; it never rejects. */
   changing: Promise<void> | undefined = undefined;
   readonly #all: Set<Residence>;
+  #droppedForms: ReadonlySet<string> | undefined;
+  #takesTurns = false;
 
   constructor(byteLength: number, hasOwnCopy: boolean, all: Set<Residence>) {
     this.byteLength = byteLength;
@@ -46,13 +48,21 @@ export class Residence {
     this.copies = this.copies.filter((copy) => !isDropped(copy));
   }
 
-  /** Drops the oldest forms past the limit, unless work other than the caller's may be using them. */
+  /**
+   * Drops the oldest forms past the limit, unless work other than the caller's may be using them. A new form mostly
+   * follows a change of kernel, so it replaces the others until one that was dropped is needed again.
+   */
   makeRoomForForm(space: Space, needed: readonly { readonly key: string }[]): void {
+    this.#takesTurns ||= needed.some(({ key }) => this.#droppedForms?.has(key));
     const forms = this.copies.filter(
       ({ block, form }) => block.space === space && form !== undefined && !needed.some(({ key }) => key === form),
     );
-    const stale = this.locks > 1 ? [] : forms.slice(0, Math.max(0, forms.length + 1 - MAX_FORMS));
-    for (const { block } of stale) space.release(block);
+    const stale =
+      this.locks > 1 ? [] : forms.slice(0, Math.max(0, forms.length + 1 - (this.#takesTurns ? MAX_FORMS : 1)));
+    for (const { block, form } of stale) {
+      space.release(block);
+      if (!this.#takesTurns) this.#droppedForms = new Set(this.#droppedForms).add(form as string);
+    }
     this.copies = this.copies.filter((copy) => !stale.includes(copy));
   }
 
@@ -78,6 +88,8 @@ export class Storage implements Stored {
   own: HostBuffer | undefined;
   /** The block behind `own`, if that came from the pool and can go back to it. */
   ownBlock: Block | undefined = undefined;
+  /** The block that is `own`, and may be longer than the values, for a storage that is sure to be released. */
+  borrowed: Block | undefined = undefined;
   residence: Residence | undefined = undefined;
   /** Steps made it, so the next value of a loop's state will appear wherever those steps run. */
   isComputed = false;
@@ -110,8 +122,9 @@ export class Storage implements Stored {
 
   release(): void {
     if (--this.#owners > 0) return;
-    const { ownBlock } = this;
-    this.own = this.ownBlock = undefined;
+    const { ownBlock, borrowed } = this;
+    this.own = this.ownBlock = this.borrowed = undefined;
+    borrowed?.space.release(borrowed);
     if (this.slices !== undefined) for (const slice of this.slices.values()) slice.release();
     this.residence?.free();
     ownBlock?.space.charge(ownBlock.capacity);

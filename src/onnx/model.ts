@@ -49,6 +49,7 @@ export class Model {
   readonly #laterRun: readonly Instruction[];
   /** By input shapes, least recently used first. */
   readonly #specialisations = new Map<string, Specialisation>();
+  #lastKey: string | undefined;
   #weights: Slots | undefined;
   #lastOutput: Tensor | undefined;
 
@@ -81,7 +82,8 @@ export class Model {
     const given = this.#nodesOf(this.#check(inputs));
     const key = given.map(({ shape }) => shape.join()).join(' ');
     const known = this.#specialisations.get(key);
-    if (known) this.#remember(key, known);
+    // Reordering a long-lived map leaves garbage that only a full collection frees.
+    if (known && key !== this.#lastKey) this.#remember(key, known);
     const outputs = known?.template
       ? tensorsOf(this.#engine, known.template.build(given))
       : await unscoped(() => this.#interpret(given, key, known?.slots ?? weights));
@@ -159,6 +161,7 @@ export class Model {
     if (specialisations.get(key) === specialisation) specialisations.delete(key);
     else this.#forget(key);
     specialisations.set(key, specialisation);
+    this.#lastKey = key;
     if (specialisations.size > MAX_SPECIALISATIONS) this.#forget(specialisations.keys().next().value as string);
   }
 

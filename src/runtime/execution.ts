@@ -4,7 +4,7 @@
  */
 import type { HostBuffer } from '../core/host-buffer.ts';
 import { type Awaitable, andThen, attempt, inSequence, nextTurn, pace } from '../core/pacing.ts';
-import type { DeviceBuffer } from '../devices/device.ts';
+import type { Routine } from '../devices/device.ts';
 import type { Decision } from '../dispatch/decision.ts';
 import { sourceOf, wholesOf } from '../graph/cut-plan.ts';
 import type { Node } from '../graph/node.ts';
@@ -14,6 +14,7 @@ import { Storage } from '../memory/storage.ts';
 import type { Binding } from '../tune/binding.ts';
 import { Assembly } from './assembly.ts';
 import type { Engine } from './engine.ts';
+import { giveBack, outputAtHand, pooledScratch, presentBuffers } from './host-launch.ts';
 import { checkIndices, holding, launch } from './launching.ts';
 import type { Request } from './request.ts';
 import { MOST_SHORTCUT_BYTES } from './shortcut.ts';
@@ -175,20 +176,9 @@ export class Execution {
     this.#buffers[planned.output] = output;
     const direct = this.#isDirect ? this.#request.openTarget(platform) : undefined;
 
-    if (
-      routine !== undefined &&
-      station.space.device === undefined &&
-      routine.forms.length + routine.scratch.length === 0 &&
-      !planned.indexed
-    ) {
-      const buffers = this.#hostBuffers(planned, output, direct);
-      if (buffers)
-        return station.device.launch(
-          routine,
-          buffers,
-          scalars,
-          this.#engine.noteLaunch(binding, scalars, this.#request.isTimed),
-        );
+    if (routine !== undefined && station.space.device === undefined && !planned.indexed) {
+      const launched = this.#launchAtOnce(binding, planned, scalars, direct);
+      if (launched !== false) return launched;
     }
     if (routine === undefined && !this.isCold) void compileAhead(this.decision.bindings);
     this.isCold ||= routine === undefined;
@@ -205,18 +195,38 @@ export class Execution {
     );
   }
 
-  /** The buffers of a launch on the host that needs nothing moved, locked or pooled, as tiny ones do not. */
-  #hostBuffers({ inputs }: PlannedStep, output: Storage, direct: HostBuffer | undefined): DeviceBuffer[] | undefined {
-    if (direct === undefined && output.byteLength >= TINY_BYTES) return undefined;
-    const buffers = new Array<DeviceBuffer>(inputs.length + 1);
-    for (let index = 0; index < inputs.length; index++) {
-      const { own } = this.#buffers[inputs[index]] as Storage;
-      if (own === undefined) return undefined;
-      buffers[index + 1] = own;
+  /** On the host. Gives `false`, and changes nothing, if something would have to be moved, packed or allocated. */
+  #launchAtOnce(
+    binding: Binding,
+    { inputs, output }: PlannedStep,
+    scalars: readonly number[],
+    direct: HostBuffer | undefined,
+  ): Awaitable<void> | false {
+    const { memory } = this.#engine;
+    const routine = binding.routine as Routine;
+    const buffers = presentBuffers(memory, routine, inputs, this.#buffers);
+    const scratch = buffers && pooledScratch(memory.host, routine);
+    if (!buffers || !scratch) return false;
+    let running: Awaitable<void> | undefined;
+    try {
+      const target = direct ?? outputAtHand(memory, this.#buffers[output] as Storage, this.#mayOutlive(output));
+      if (target === undefined) return false;
+      buffers[0] = target;
+      for (let index = 0; index < scratch.length; index++) buffers.push(scratch[index].buffer);
+      const onTimed = this.#engine.noteLaunch(binding, scalars, this.#request.isTimed);
+      running = binding.station.device.launch(routine, buffers, scalars, onTimed);
+    } finally {
+      if (running === undefined) giveBack(scratch);
     }
-    if (direct === undefined) output.own = this.#engine.memory.allocateHost(output.byteLength);
-    buffers[0] = direct ?? (output.own as HostBuffer);
-    return buffers;
+    if (running === undefined) return undefined;
+    const owners = routine.forms.map(({ input }) => this.#buffers[inputs[input]] as Storage);
+    return holding(memory, owners, () => (running as Promise<void>).finally(() => giveBack(scratch)));
+  }
+
+  #mayOutlive(buffer: number): boolean {
+    const { results, parts } = this.decision.plan;
+    for (let index = 0; index < results.length; index++) if (results[index].buffer === buffer) return true;
+    return parts !== undefined;
   }
 
   #consume({ inputs, operands }: PlannedStep): undefined {

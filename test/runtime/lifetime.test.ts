@@ -1,6 +1,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, vi } from 'vitest';
 import { Memory } from '../../src/memory/memory.ts';
+import { Space } from '../../src/memory/space.ts';
+import { Residence } from '../../src/memory/storage.ts';
 import { createRuntime } from '../../src/node.ts';
 import { nodePlatform } from '../../src/node-platform.ts';
 import { MAX_PENDING_DEPTH } from '../../src/runtime/engine.ts';
@@ -155,6 +157,33 @@ it("names a tensor that is larger than the machine's memory, which the system wo
       .ones([4 * MIB])
       .ready(),
   ).rejects.toThrow(/cpu has no room for 16777216 more bytes/);
+});
+
+it('gives back the buffers between steps, and keeps the results of earlier runs', async () => {
+  const api = start({ devices: ['cpu'] });
+  const weights = api.tensor(new Float32Array(96 * 96).fill(1 / 32), [96, 96]);
+  const results = [];
+  const used = [];
+  for (let round = 0; round < 12; round++) {
+    const x = api.tensor(new Float32Array(96).fill(round), [1, 96]).broadcastTo([96, 96]);
+    results.push(x.matmul(weights).matmul(weights).max(1, { keepDims: true }).T.matmul(weights));
+    await results[round].ready();
+    used.push(api.engine.memory.host.usedBytes);
+  }
+  expect(used[11]).toBe(used[5]);
+  for (const [round, result] of results.entries()) expect((await result.data())[95]).toBe(27 * round);
+});
+
+it('keeps one packed form of a tensor, until two take turns', () => {
+  const space = new Space(nodePlatform.allocateHost, Infinity);
+  const residence = new Residence(256, true, new Set());
+  const pack = (key) => {
+    residence.makeRoomForForm(space, [{ key }]);
+    residence.copies.push({ block: space.grow(256), form: key });
+    return residence.copies.map(({ form }) => form).join('');
+  };
+  expect([...'abacd'].map(pack)).toEqual(['a', 'b', 'ba', 'bac', 'acd']);
+  expect(space.usedBytes).toBe(3 * 256);
 });
 
 it('spills to the host when a device is full, and loses nothing', async () => {
