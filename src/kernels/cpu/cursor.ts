@@ -20,7 +20,7 @@ import {
   storeAlong,
 } from './access.ts';
 
-const LINE_BYTES = 64;
+export const LINE_BYTES = 64;
 
 /** Terms already generated, by position. */
 export type Known = ReadonlyMap<number, Value>;

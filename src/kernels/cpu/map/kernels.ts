@@ -1,12 +1,12 @@
 /** Ways to fill a box of the output, always with vectors that are consecutive there. */
 import type { DType } from '../../../core/dtype.ts';
 import type { Builder } from '../../../ir/builder.ts';
-import type { Memory } from '../../../ir/kernel.ts';
+import { ELEMENT_BYTES, type Memory } from '../../../ir/kernel.ts';
 import type { Value } from '../../../ir/value.ts';
 import { decode, encode } from '../../../ops/storage.ts';
 import type { Bound, BufferSlot, FormulaSpec, LayoutSpec, ValueSlot } from '../../launch.ts';
 import { type Span, spanOfBytes } from '../access.ts';
-import { Cursor, type Known, type Track } from '../cursor.ts';
+import { Cursor, type Known, LINE_BYTES, type Track } from '../cursor.ts';
 import { BLOCK_BYTES, interleaveColumns, range, transpose, transposePacked } from '../shuffles.ts';
 import { type AxisSpec, boxOfTask, forEachIn, type Interval, type Side, sweep, walk, widened } from '../tasks.ts';
 
@@ -128,15 +128,18 @@ export function mapStaged(builder: Builder, spec: Bound<StagedSpec>): void {
   walk(box, outer, Cursor.at(formula, [], [output, ...stages]), (plane) => {
     turned.forEach((term, at) => {
       const side = spans[at].lanes;
+      const squaresPerLine = Math.ceil(LINE_BYTES / ELEMENT_BYTES[stages[at].memory.element] / side);
       sweep(columns, side, 1, (column) => {
         const top = plane.moved(axis, column);
-        sweep(rows, side, 1, (row) => {
-          const corner = top.moved(partner, row);
-          for (const next of corner.moved(axis, side).steps(axis, side))
+        sweep(rows, side, squaresPerLine, (row, squares) => {
+          const first = top.moved(partner, row);
+          for (const next of first.moved(axis, side).steps(axis, side))
             next.prefetch([formula.leaves[term]], partner, 1);
-          const square = loadTurned(spec, corner, term, spans[at]);
-          for (const [line, cursor] of corner.steps(partner, side).entries())
-            cursor.write(stages[at], { ...spans[at], axis }, square[line]);
+          for (const corner of range(squares).map((square) => first.moved(partner, square * side))) {
+            const square = loadTurned(spec, corner, term, spans[at]);
+            for (const [line, cursor] of corner.steps(partner, side).entries())
+              cursor.write(stages[at], { ...spans[at], axis }, square[line]);
+          }
         });
       });
     });

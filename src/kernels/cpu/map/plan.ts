@@ -1,9 +1,9 @@
 /** Chooses a kernel and a tiling for each piece of a map step. */
 import { BYTES, isHalf } from '../../../core/dtype.ts';
-import { roundUp, type Shape, sizeOf } from '../../../core/shape.ts';
+import { type Shape, sizeOf } from '../../../core/shape.ts';
 import type { MapStep, Piece } from '../../../graph/step.ts';
 import { ELEMENT_TYPE } from '../../../ops/storage.ts';
-import { buffer, formulaSpec, launchOf, layoutSpec, size } from '../../launch.ts';
+import { buffer, fixed, formulaSpec, launchOf, layoutSpec } from '../../launch.ts';
 import type { Launch, Recipe } from '../../program.ts';
 import type { CpuTarget } from '../../target.ts';
 import { MAX_SHUFFLED_STRIDE, type Span, spanOfBytes, strideSlot } from '../access.ts';
@@ -44,7 +44,7 @@ const ALIGNED_BYTES = 64;
 /** A larger last cache is spread over a whole server, and one process does not get all of it. */
 const MAX_CACHE_SHARE = 2 ** 27;
 
-export const DEFAULT_MAP_SCHEDULE: MapSchedule = { ...DEFAULT_SHARING, unroll: 4, streaming: false, stage: 256 };
+export const DEFAULT_MAP_SCHEDULE: MapSchedule = { ...DEFAULT_SHARING, unroll: 4, streaming: false, stage: 128 };
 
 /** Positions of the loads whose strides pass `test`. */
 function loadsWhere({ formula }: Piece, test: (strides: readonly number[]) => boolean): number[] {
@@ -160,14 +160,15 @@ export function writeMap(writer: ProgramWriter, piece: Piece, output: number, sc
     const turned = turnedLoads(piece, partner);
     if (kernel === 'squares') return launchOf(mapSquares, { ...spec, partner, turned }, options);
     const skew = STAGE_SKEW_BYTES / Math.min(BYTES.f32, ...turned.map((term) => BYTES[formula[term].dtype]));
-    const pitch = roundUp(tile[last], 2 * skew) + skew;
+    // As a constant it folds into the stores, and few values keep the kernels few.
+    const pitch = Math.max(2 ** Math.ceil(Math.log2(tile[last])), 2 * skew) + skew;
     const stages = turned.map((term) => {
       const held = formula[term].dtype;
       return buffer(writer.allocate(options.threads * tile[partner] * pitch * BYTES[held]), ELEMENT_TYPE[held], true);
     });
     return launchOf(
       mapStaged,
-      { ...rows(formulaCost(formula, partner, 1)), partner, turned, stages, pitch: size(pitch) },
+      { ...rows(formulaCost(formula, partner, 1)), partner, turned, stages, pitch: fixed(pitch) },
       options,
     );
   };
@@ -192,7 +193,7 @@ export function mapRecipes(step: MapStep, target: CpuTarget): Iterable<Recipe> {
   const isTransposed = pieces.some((piece) => partnerAxis(piece) !== undefined);
   const choices = {
     streaming: mayStream ? [true, false] : [],
-    stage: isTransposed && written > nearCache ? [128, 0] : [],
+    stage: isTransposed && written > nearCache ? [256, 0] : [],
     unroll: !isTransposed && output.length > TILE_GRANULE ? [2, 8] : [],
     ...sharingChoices(output.length, target),
   };
