@@ -10,6 +10,7 @@ import {
   type ByteSource,
   byteLengthOf,
   naming,
+  PIECE_BYTES,
   piecesOf,
   quote,
   readBytes,
@@ -20,6 +21,14 @@ import {
 } from './bytes.ts';
 import { type FileTensor, MAX_TENSORS } from './elements.ts';
 import { encodeNpy, readNpy } from './npy.ts';
+
+/** Node's own checksum, where it has one, uses the processor's instructions and is several times as fast. */
+const nativeCrc32 = globalThis.process?.getBuiltinModule?.('zlib').crc32;
+
+function crc32(bytes: Uint8Array, before: number): number {
+  // zlib starts afresh when it is given no memory.
+  return nativeCrc32 && bytes.length > 0 ? nativeCrc32(bytes, before) : CRC32.buf(bytes, before) >>> 0;
+}
 
 const SUFFIX = '.npy';
 const STORED = 0;
@@ -83,15 +92,15 @@ async function readStored(source: ByteSource, entry: FileEntry, allocate: HostAl
       for (const piece of piecesOf(into)) {
         // The system reads one piece while the one before is summed.
         const reading = source.read(piece, position + piece.byteOffset - into.byteOffset);
-        checksum = CRC32.buf(previous, checksum);
+        checksum = crc32(previous, checksum);
         await reading;
         previous = piece;
       }
-      checksum = CRC32.buf(previous, checksum);
+      checksum = crc32(previous, checksum);
     },
   };
   const tensor = await readWhole(readerOf(checked, start, start + entry.uncompressedSize), allocate);
-  if (checksum >>> 0 !== entry.crc32) throw new FileError('its data is damaged: the CRC32 does not match');
+  if (checksum !== entry.crc32) throw new FileError('its data is damaged: the CRC32 does not match');
   return tensor;
 }
 
@@ -201,10 +210,25 @@ function streamOf(spans: Spans): ReadableStream<Uint8Array> {
   });
 }
 
+/** The library writes 64 KiB at a time, and each write to a file is a trip to another thread. */
+function gathering(sink: ByteSink): WritableStream<Uint8Array> {
+  let [piece, filled] = [new Uint8Array(0), 0];
+  return new WritableStream({
+    async write(chunk: Uint8Array): Promise<void> {
+      if (filled + chunk.length > piece.length) {
+        await sink(piece.subarray(0, filled));
+        [piece, filled] = [new Uint8Array(Math.max(PIECE_BYTES, chunk.length)), 0];
+      }
+      piece.set(chunk, filled);
+      filled += chunk.length;
+    },
+    close: () => sink(piece.subarray(0, filled)),
+  });
+}
+
 /** Stores without compression, as `numpy.savez` does: deflate gains little on floats, and is ten times slower. */
 export async function writeNpz(tensors: ReadonlyMap<string, HostTensor>, sink: ByteSink): Promise<void> {
-  const archive = new ZipWriter(new WritableStream<Uint8Array>({ write: sink }), {
-    level: 0,
+  const archive = new ZipWriter(gathering(sink), {
     useWebWorkers: false,
     extendedTimestamp: false,
     lastModDate: FIXED_DATE,
@@ -215,8 +239,14 @@ export async function writeNpz(tensors: ReadonlyMap<string, HostTensor>, sink: B
         throw new FileError('a zip archive cannot hold this name');
       }
       const spans = encodeNpy(tensor);
-      const content = { readable: streamOf(spans), size: byteLengthOf(spans) };
-      await archive.add(name + SUFFIX, content);
+      const size = byteLengthOf(spans);
+      let checksum = 0;
+      for (const piece of spans.flatMap((span) => [...piecesOf(span)])) {
+        checksum = crc32(piece, checksum);
+        await pace();
+      }
+      const stored = { passThrough: true, compressionMethod: STORED, uncompressedSize: size, crc32: checksum };
+      await archive.add(name + SUFFIX, { readable: streamOf(spans), size }, stored);
     });
   }
   await archive.close();
