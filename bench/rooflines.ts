@@ -26,7 +26,9 @@ const { values: options, positionals: patterns } = parseArgs({
     files: { type: 'boolean', default: false },
   },
 });
+/** Each round repeats a case at least this often, and for this long. */
 const REPEATS = 5;
+const MIN_MS = 2;
 /** Drivers compile this many kernels side by side. */
 const COMPILED_TOGETHER = 12;
 
@@ -86,7 +88,7 @@ async function measure(side: number, dtype: DType, found: Map<string, Measured>)
     for (const result of await Promise.all(batch.map(run))) result.dispose();
     for (const each of batch) {
       let best = found.get(each.label);
-      for (let repeat = 0; repeat < REPEATS; repeat++) {
+      for (let repeat = 0, end = performance.now() + MIN_MS; repeat < REPEATS || performance.now() < end; repeat++) {
         const start = performance.now();
         const result = await run(each);
         const ms = performance.now() - start;

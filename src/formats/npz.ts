@@ -23,11 +23,12 @@ import { type FileTensor, MAX_TENSORS } from './elements.ts';
 import { encodeNpy, readNpy } from './npy.ts';
 
 /** Node's own checksum, where it has one, uses the processor's instructions and is several times as fast. */
-const nativeCrc32 = globalThis.process?.getBuiltinModule?.('zlib').crc32;
+const nativeCrc32: ((bytes: Uint8Array, before: number) => number) | undefined =
+  globalThis.process?.getBuiltinModule?.('zlib').crc32;
 
 function crc32(bytes: Uint8Array, before: number): number {
   // zlib starts afresh when it is given no memory.
-  return nativeCrc32 && bytes.length > 0 ? nativeCrc32(bytes, before) : CRC32.buf(bytes, before) >>> 0;
+  return nativeCrc32 !== undefined && bytes.length > 0 ? nativeCrc32(bytes, before) : CRC32.buf(bytes, before) >>> 0;
 }
 
 const SUFFIX = '.npy';
