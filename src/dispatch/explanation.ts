@@ -127,7 +127,7 @@ function explainStep(
     kernel: binding?.candidate ? candidateName(binding.candidate) : 'chosen once the device is open',
     predictedMs: ms,
     intervalMs,
-    measuredMs: binding?.timings.values.at(-1) ?? null,
+    measuredMs: binding?.timings.values.at(-1) || null,
     confidence,
     basis,
     predictedJoules: joulesOf(offer, step),

@@ -7,7 +7,7 @@ import { type Candidate, candidateName } from '../kernels/program.ts';
 import type { Standings } from './knowledge.ts';
 import type { Observation, Prediction } from './model.ts';
 import { effortOf } from './profile.ts';
-import { quantile, Samples } from './samples.ts';
+import { Samples, typicalTime } from './samples.ts';
 import type { Station } from './station.ts';
 import { bucketOf, type Workload, workloadOf } from './workload.ts';
 
@@ -90,7 +90,7 @@ export class Binding {
 
   /** The first few launches meet cold caches and sleeping threads, so while they count, a low quantile stands in. */
   get typicalMs(): number | undefined {
-    return quantile(this.timings.values, this.#timed > TIMINGS_KEPT ? 0.5 : 0.25);
+    return typicalTime(this.timings.values, this.#timed > TIMINGS_KEPT ? 0.5 : 0.25);
   }
 
   /** Follows the bucket's winner, and brings the expected time up to date. */
@@ -180,13 +180,11 @@ export class Binding {
   }
 
   /** Says whether the step's speed has changed so much that decisions about it are out of date. */
-  record(measuredMs: number): boolean {
-    // A clock too coarse to see the launch reads zero, which has no logarithm.
-    const ms = Math.max(measuredMs, 1e-5);
+  record(ms: number): boolean {
     const { model } = this.station.knowledge;
     const { traits, dtype, sizes, flops, bytes } = this.job.workload;
     if (this.#timed === 0) this.#forecastMs ??= this.expectedMs;
-    if (this.#timed >= FIRST_TIMINGS) model.errors.seen.add(Math.log(ms / this.expectedMs));
+    if (this.#timed >= FIRST_TIMINGS && ms > 0) model.errors.seen.add(Math.log(ms / this.expectedMs));
     const isSurprise =
       Math.abs(ms - this.expectedMs) > LEAST_SURPRISE_MS && Math.abs(Math.log(ms / this.expectedMs)) > Math.LN2;
     this.#surprises = isSurprise ? this.#surprises + 1 : 0;
@@ -196,7 +194,9 @@ export class Binding {
     if (hasDrifted) this.timings.keepLatest(SURPRISES_OF_DRIFT);
     if (++this.#timed > TIMINGS_KEPT && !hasDrifted) return false;
     this.#surprises = 0;
-    this.expectedMs = this.typicalMs ?? ms;
+    const { typicalMs } = this;
+    if (typicalMs === undefined) return hasDrifted;
+    this.expectedMs = typicalMs;
     this.#observation = {
       traits,
       family: this.candidate?.family ?? '',

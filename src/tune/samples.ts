@@ -30,3 +30,12 @@ export class Samples {
 export function quantile(values: readonly number[], share: number): number | undefined {
   return values.toSorted((a, b) => a - b)[Math.max(0, Math.ceil(share * values.length) - 1)];
 }
+
+/**
+ * A quantile of timings. A browser's coarse clock reads zero for most short launches and a whole tick for the rest, and
+ * then only their mean is right. `undefined` if it has seen nothing.
+ */
+export function typicalTime(times: readonly number[], share: number): number | undefined {
+  const isCoarse = times.includes(0);
+  return (isCoarse ? times.reduce((sum, ms) => sum + ms) / times.length : quantile(times, share)) || undefined;
+}

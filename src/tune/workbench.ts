@@ -9,13 +9,15 @@ import type { Candidate } from '../kernels/program.ts';
 import { type Memory, spanOf } from '../memory/memory.ts';
 import type { Block } from '../memory/space.ts';
 import type { Activity } from './activity.ts';
-import { quantile } from './samples.ts';
+import { typicalTime } from './samples.ts';
 import { fillPoison, fillSpecimen } from './specimens.ts';
 import type { Station } from './station.ts';
 
 /** Short kernels are repeated for about this long, to see past the clock's grain. */
 const TIMING_MS = 0.5;
 const MOST_REPEATS = 15;
+/** A clock that reads zero has to tick this often before the mean says much. */
+const COARSE = { ticks: 20, mostRepeats: 1000 };
 /** A longer first run is not repeated just for having been cold. */
 const LONG_RUN_MS = 20;
 
@@ -128,7 +130,9 @@ export class Workbench {
       await run(1);
       const [first] = times;
       if (first < Math.min(giveUpMs, LONG_RUN_MS)) await run(Math.min(Math.ceil(TIMING_MS / first), MOST_REPEATS));
-      return Math.max(1e-5, quantile(times, 0.3) ?? Infinity);
+      const isUnresolved = (): boolean => times.includes(0) && times.filter(Boolean).length < COARSE.ticks;
+      while (isUnresolved() && times.length < COARSE.mostRepeats) await run(times.length);
+      return typicalTime(times, 0.3) ?? (times.length > 0 ? 1e-5 : Infinity);
     });
   }
 
