@@ -1,5 +1,5 @@
 // Run with: npm run build && npx vite examples/browser
-import { configure, DeviceUnavailableError, plan, tensor } from 'ridgepoint';
+import { configure, DeviceUnavailableError, devices, plan, tensor } from 'ridgepoint';
 import { createChart, formatMs } from './chart.js';
 
 const SIZES = [8, 16, 32, 64, 128, 256, 512, 1024, 2048];
@@ -21,12 +21,13 @@ async function findDevices() {
     try {
       await tensor([1]).to(id).add(1).data();
       found.push(id);
-      append(document.querySelector('#devices'), 'li', `${id}: ready`);
     } catch (error) {
       if (!(error instanceof DeviceUnavailableError)) throw error;
       append(document.querySelector('#devices'), 'li', error.message);
     }
   }
+  configure({ devices: found });
+  for (const { id, name } of await devices()) append(document.querySelector('#devices'), 'li', `${id}: ${name}`);
   return found;
 }
 
@@ -50,17 +51,16 @@ async function measure(device, values, size) {
 async function main() {
   // Tuning in the background would compete with the measurements.
   configure({ tuning: 'off' });
-  const devices = await findDevices();
-  configure({ devices });
-  const draw = createChart(document.querySelector('#chart'), devices);
+  const ids = await findDevices();
+  const draw = createChart(document.querySelector('#chart'), ids);
   const rows = [];
   for (const size of SIZES) {
     const isWorthTiming = (_, at) => rows.length === 0 || (rows.at(-1).times[at] ?? Infinity) < SLOWEST_MS;
-    if (!devices.some(isWorthTiming)) break;
+    if (!ids.some(isWorthTiming)) break;
     status.textContent = `Measuring ${size} × ${size}…`;
     const values = Float32Array.from({ length: size * size }, Math.random);
     const times = [];
-    for (const [at, device] of devices.entries())
+    for (const [at, device] of ids.entries())
       times.push(isWorthTiming(device, at) ? await measure(device, values, size) : null);
     const { steps } = await plan(tensor(values, [size, size]).matmul(tensor(values, [size, size])));
     const [choice] = steps;
