@@ -12,6 +12,8 @@ const MIN_KEYS_PER_DEPTH = 0.5;
 /** Kernels round the queries up to `MIN_QUERIES` or more. That waste is bounded, except where launches cost more. */
 const MAX_PADDING = 1.15;
 const FEW_SCORES = 2 ** 14;
+/** Wider heads are mostly arithmetic. Once there are many scores, plain products do that faster on tensor cores. */
+const WIDE_HEADS = { depthPlusWidth: 128, mostScores: 2 ** 21 };
 
 export interface Attention {
   /** The nodes between the scores and the last product. Nothing else reads them. */
@@ -82,6 +84,7 @@ export function repaysFusing({ attention, operands }: Fusion, sketches: readonly
   return (
     queries >= MIN_QUERIES &&
     widest <= MAX_HEAD_WIDTH &&
+    (depth + width <= WIDE_HEADS.depthPlusWidth || sizeOf(shape) <= WIDE_HEADS.mostScores) &&
     keys >= MIN_KEYS_PER_DEPTH * widest &&
     keys <= MAX_KEYS_PER_QUERY * queries &&
     (sizeOf(shape) <= FEW_SCORES || roundUp(queries, MIN_QUERIES) <= MAX_PADDING * queries)

@@ -61,7 +61,7 @@ const MODEL = {
 const BASE_REGISTERS = 40;
 const MAX_REGISTERS = 255;
 /** Tiles that the model puts this many times behind its best are not worth compiling. */
-const MAX_SLOWDOWN = 200;
+const MAX_SLOWDOWN = 3;
 
 function footprintOf({ depth, width }: AttentionStep, tile: AttentionTile, target: GpuTarget): Footprint {
   const { teams, members, rows, columns } = tile;

@@ -30,6 +30,8 @@ const MAX_BLOCK_ROWS = 2048;
 const BYTES_PER_CYCLE = 8;
 /** Further ahead hides more latency, but takes buffers from the processor's own prefetches. */
 const PREFETCH_BYTES = 512;
+/** Rows a multiple of this apart share one set of the first-level cache, which eight of them would fill. */
+const CACHE_WAY_BYTES = 4096;
 const ROW_CYCLES = 4;
 /** Independent sums that hide the latency of an addition. */
 const CHAINS = 4;
@@ -141,13 +143,14 @@ function dotProducts(builder: Builder, spec: Bound<DotsSpec>): void {
 }
 
 /** Rows to read at once, the usual best first. */
-export function dotRows({ m, n }: Product, target: CpuTarget): number[] {
+export function dotRows({ dtype, m, n, a }: Product, target: CpuTarget): number[] {
   // With several columns, half the registers go to the lines being multiplied.
   const most = Math.min(
     m,
     n === 1 ? target.vectorRegisters - 3 : Math.max(2, Math.floor(target.vectorRegisters / 2 / n)),
   );
-  return [...new Set([8, 4, 12, 2].map((rows) => Math.min(rows, most)))];
+  const collides = (rowStride(a) * BYTES[dtype]) % CACHE_WAY_BYTES === 0;
+  return [...new Set([...(collides ? [4, 8] : [8, 4]), 12, 2].map((rows) => Math.min(rows, most)))];
 }
 
 /** Of one row. */
