@@ -43,7 +43,7 @@ export interface DeviceInfo {
   readonly name: string;
   /** Driver or engine version, instruction set and thread count: whatever makes old timings stale when it changes. */
   readonly driver: string;
-  /** The chip that does the work: `host`, or the same string for one card under each API that reaches it. */
+  /** The chip that does the work: `host`, or a card's model, spelt alike under each API. See `shareChip`. */
   readonly chip: string;
   /** The PCI address, such as `0000:3b:00.0`, by which sensors find the card. */
   readonly pciBusId?: string;

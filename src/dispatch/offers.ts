@@ -1,4 +1,5 @@
 /** Gathers what each device, open or not, would charge for a plan, as the plain data that placement works on. */
+import { shareChip } from '../devices/chip.ts';
 import type { Plan } from '../graph/plan.ts';
 import { keptSlice } from '../memory/parts.ts';
 import type { Storage } from '../memory/storage.ts';
@@ -149,10 +150,11 @@ export function problemOf(
   { plan, offers, takers, leaves, readsBack, budgetWatts }: Situation,
   inTheLongRun: boolean,
 ): Problem {
-  const chips = offers.map(({ seat, id }) => seat?.device.info.chip ?? id);
   const sites = offers.map(
     ({ seat, profile }, index): Site => ({
-      chip: chips.indexOf(chips[index]),
+      chip: seat
+        ? offers.findIndex((other) => other.seat && shareChip(other.seat.device.info, seat.device.info))
+        : index,
       memory: seat && !seat.space.device ? HOST_MEMORY : 2 << index,
       waitMs: seat ? seat.queuedMs + seat.contentionMs : inTheLongRun ? 0 : profile.openMs,
       finishMs: profile.finishMs,
@@ -164,7 +166,7 @@ export function problemOf(
   const runMs = takers.map((able, step) =>
     offers.map(({ seat, profile, quotes, handicap }, index) => {
       if (!able.includes(index)) return Infinity;
-      const assumedMs = ASSUMED_COMPILE_MS[chips[index] === 'host' ? 'host' : 'other'];
+      const assumedMs = ASSUMED_COMPILE_MS[seat?.device.info.chip === 'host' ? 'host' : 'other'];
       const compileMs = inTheLongRun || quotes[step].binding?.routine ? 0 : (seat?.compileTimes.median() ?? assumedMs);
       return OVERHEAD_MS + Math.max(quotes[step].ms, profile.launchMs) * handicap + compileMs;
     }),

@@ -218,6 +218,21 @@ describe('predictions', () => {
     expect(found[1].size).toBeLessThan(260);
   });
 
+  it.each([
+    ['two cards of one model', '0000:02:00.0', 2],
+    ['one card that is reached in two ways', undefined, 1],
+  ])('knows %s', async (_, pciBusId, used) => {
+    const card = { chip: 'model', gflops: 1000, linkGbps: 1000 };
+    const workers = [
+      { ...card, pciBusId: '0000:01:00.0' },
+      { ...card, pciBusId },
+    ];
+    const { api, matrix } = simulate({ card: null, workers, devices: ['remote'] });
+    const [a, b] = [matrix(2048), matrix(2048)];
+    const { steps } = await api.plan([a.matmul(a), b.matmul(b)], { everyDevice: true });
+    expect(new Set(steps.map(({ device }) => device)).size).toBe(used);
+  });
+
   it('runs independent steps on two devices at once', async () => {
     const { api, matrix } = await withCardInUse({ card: { gflops: 110, linkGbps: 100 } });
     const [a, b] = [matrix(1024), matrix(1024)];
