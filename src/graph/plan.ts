@@ -2,6 +2,7 @@
 import { BYTES } from '../core/dtype.ts';
 import { type Shape, sizeOf } from '../core/shape.ts';
 import { findAttentions, repaysFusing } from './attention.ts';
+import { cropForPools } from './crop.ts';
 import { Fuser, type Fusion, type Group } from './fuse.ts';
 import { bufferOwner, type Lowered, lower, stepInputOf } from './lower.ts';
 import { operandsOf, type Precision, type Step } from './step.ts';
@@ -103,9 +104,10 @@ function* fuse(sketches: readonly Sketch[]): Generator<void, { fuser: Fuser; gro
 }
 
 /** Yields between nodes, so that the caller can give the event loop turns while a large graph is planned. */
-export function* makePlan(sketches: readonly Sketch[], precision: Precision): Generator<void, Plan> {
-  const { operation: last } = sketches[sketches.length - 1];
-  if (last.kind === 'step') return planOfStep(last.step, sketches);
+export function* makePlan(traced: readonly Sketch[], precision: Precision): Generator<void, Plan> {
+  const { operation: last } = traced[traced.length - 1];
+  if (last.kind === 'step') return planOfStep(last.step, traced);
+  const sketches = cropForPools(traced);
   const { fuser, groups } = yield* fuse(sketches);
   const steps: PlannedStep[] = [];
   const readers = sketches.map(() => 0);

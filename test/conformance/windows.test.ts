@@ -91,6 +91,18 @@ await onEveryDevice((device) => {
     ),
   );
 
+  it('pools a convolution whose last rows and columns no window reaches', async () => {
+    const inputs = [sample([2, 3, 14, 11]), sample([8, 3, 5, 5]), sample([8]), sample([14, 11])];
+    const features = (x, filter, bias) => x.conv2d(filter, { padding: 2, bias }).relu();
+    await device.check(inputs, (x, filter, bias) => features(x, filter, bias).maxPool2d(3));
+    await device.check(inputs, (x, filter, bias) => features(x, filter, bias).avgPool2d([5, 2], { padding: [1, 0] }));
+    await device.check(inputs, (x, filter, bias, plane) => features(x, filter, bias).add(plane).maxPool2d(3));
+    await device.check(inputs, (x, filter, bias) => {
+      const whole = features(x, filter, bias);
+      return [whole.maxPool2d(3), whole];
+    });
+  });
+
   it('pools a large batch under each candidate', () =>
     device.checkCandidates([sample([9, 16, 29, 45], 'f32', 'special')], (x) => [
       x.maxPool2d(2),
