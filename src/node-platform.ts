@@ -1,5 +1,6 @@
 import { existsSync } from 'node:fs';
 import envPaths from 'env-paths';
+import { allowsHalves } from './devices/coreml/halves.ts';
 import { allocateHost, allocateResult } from './devices/cpu/host-memory.ts';
 import { openCpu } from './devices/cpu/open.ts';
 import type { DeviceKind, OpenOptions } from './devices/device.ts';
@@ -31,12 +32,14 @@ export const nodePlatform: Platform = {
   allocateResult,
   openCache: (cacheDir) => (cacheDir === undefined ? undefined : folderStore(cacheDir)),
   mayHave,
+  mayTake: (kind, step) => kind !== 'coreml' || allowsHalves(step),
   backends: {
     cpu: openCpu,
     wasm: async (options) => (await import('./devices/wasm/open.ts')).openWasm(options),
     cuda: async (options) => (await import('./devices/cuda/open.ts')).openCuda(options),
     opencl: async () => (await import('./devices/opencl/open.ts')).openOpencl(),
     webgpu: async (options) => (await import('./devices/webgpu/open.ts')).openWebgpu(options),
+    coreml: async (options) => (await import('./devices/coreml/open.ts')).openCoreml(options),
     remote: async (options, arrivals) => (await import('./devices/remote/open.ts')).openRemote(options, arrivals),
   },
 };

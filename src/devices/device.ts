@@ -37,6 +37,18 @@ export interface Hardware {
   readonly deviations: readonly string[];
 }
 
+export const UNKNOWN_HARDWARE: Hardware = {
+  computeUnits: null,
+  clockMHz: null,
+  cacheBytes: {},
+  vectorBytes: null,
+  subgroupSize: null,
+  maxWorkgroupSize: null,
+  tensorCores: [],
+  features: [],
+  deviations: [],
+};
+
 export interface DeviceInfo {
   readonly id: string;
   readonly kind: DeviceKind;

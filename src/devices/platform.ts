@@ -1,4 +1,5 @@
 import type { HostAllocator } from '../core/host-buffer.ts';
+import type { Step } from '../graph/step.ts';
 import type { DeviceKind, OpenDevices, OpenOptions } from './device.ts';
 
 /** A set of texts that are written whole and never changed, which lets processes share it with no lock. */
@@ -19,5 +20,7 @@ export interface Platform {
   readonly openCache?: (cacheDir: string | undefined) => CacheStore | undefined;
   /** A look that costs microseconds: false where such a device cannot be here, so that nothing counts on opening one. */
   readonly mayHave?: (kind: DeviceKind, options: OpenOptions) => boolean;
+  /** False for a step that such a device would refuse, so that it is not opened in vain. */
+  readonly mayTake?: (kind: DeviceKind, step: Step) => boolean;
   readonly backends: Readonly<Partial<Record<DeviceKind, OpenDevices>>>;
 }

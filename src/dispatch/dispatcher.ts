@@ -222,7 +222,7 @@ export class Dispatcher {
     }
     const isStuck = plan.steps.some((_, step) => this.#takersOf(plan, offers, step).length === 0);
     for (const backend of plan.parts ? [] : this.#prospectiveBackends(offers, isStuck))
-      offers.push(backendOffer(backend, jobs, this.#knowledge, this.#conditions));
+      offers.push(backendOffer(backend, jobs, this.#knowledge, this.#conditions, this.#fleet));
     const takers = plan.steps.map((_, step) => this.#takersOf(plan, offers, step));
     return { plan, jobs, offers, takers, leaves, readsBack: demand.readsBack, budgetWatts };
   }

@@ -3,6 +3,7 @@ import { DeviceLostError, DeviceUnavailableError, messageOf } from '../core/erro
 import { type Awaitable, attempt } from '../core/pacing.ts';
 import { type Arrivals, DEVICE_KINDS, type Device, type DeviceKind, type OpenOptions } from '../devices/device.ts';
 import type { Platform } from '../devices/platform.ts';
+import type { Step } from '../graph/step.ts';
 import type { Memory } from '../memory/memory.ts';
 import type { Knowledge } from '../tune/knowledge.ts';
 import type { Profile } from '../tune/profile.ts';
@@ -135,6 +136,10 @@ export class Fleet {
 
   isAllowed({ device }: Seat): boolean {
     return this.#options.devices?.some((name) => matches(name, device)) ?? !device.info.software;
+  }
+
+  mayTake({ kind }: Backend, step: Step): boolean {
+    return this.#platform.mayTake?.(kind, step) ?? true;
   }
 
   /** Those that may be opened now, and that the options allow. */

@@ -8,7 +8,7 @@ import type { Knowledge } from '../tune/knowledge.ts';
 import type { Prediction } from '../tune/model.ts';
 import { effortOf, estimatedProfile, type Profile, rooflineMs } from '../tune/profile.ts';
 import { type Conditions, type PowerDraw, powerOf, type ThermalState, wattsAt } from './conditions.ts';
-import type { Backend } from './fleet.ts';
+import type { Backend, Fleet } from './fleet.ts';
 import { HOST_MEMORY, type Problem, type Site } from './placement.ts';
 import type { Seat } from './seat.ts';
 
@@ -21,6 +21,7 @@ const NOTABLE_LOAD = 0.1;
 /** Until a device has compiled something. */
 const ASSUMED_COMPILE_MS = { host: 1, other: 20 };
 
+const NO_KERNEL = 'it has no kernel for this step';
 export const NO_ROOM = 'the step does not fit in its memory or its largest buffer';
 
 export interface Quote {
@@ -56,7 +57,7 @@ export function predictionOf({ seat, profile, quotes }: Offer, step: number): Pr
 }
 
 function refusalOf(seat: Seat, binding: Binding, bytes: readonly number[], roomBytes: number): string | undefined {
-  if (!binding.candidate) return 'it has no kernel for this step';
+  if (!binding.candidate) return NO_KERNEL;
   if (seat.space.device && Math.max(...bytes) > seat.device.info.maxBufferBytes) return NO_ROOM;
   return binding.job.workload.memoryBytes > roomBytes ? NO_ROOM : undefined;
 }
@@ -114,12 +115,14 @@ export function backendOffer(
   jobs: readonly Job[],
   knowledge: Knowledge,
   conditions: Conditions,
+  fleet: Fleet,
 ): Offer {
   const known = knowledge.latest(backend.kind);
   const profile = known?.profile ?? estimatedProfile(backend.kind);
-  const quotes = jobs.map(({ workload }): Quote => {
+  const quotes = jobs.map(({ step, workload }): Quote => {
     const ms = known?.model.predictMs(profile, workload, undefined) ?? rooflineMs(profile, workload);
-    return { binding: undefined, ms, effort: effortOf(profile, workload, ms), refusal: undefined };
+    const refusal = fleet.mayTake(backend, step) ? undefined : NO_KERNEL;
+    return { binding: undefined, ms, effort: effortOf(profile, workload, ms), refusal };
   });
   const power = powerOf(undefined, profile, conditions);
   const standing = { handicap: 1, notes: ['not open'], avoidance: undefined, roomBytes: Infinity };

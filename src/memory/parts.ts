@@ -1,11 +1,10 @@
 /** Divides tensors and puts them together, on the host, for work that runs in parts. */
-import { bytesOf, type HostBuffer } from '../core/host-buffer.ts';
+import { bytesOf, COPY_CHUNK_BYTES, type HostBuffer } from '../core/host-buffer.ts';
 import { paced } from '../core/pacing.ts';
 import { keyOf } from '../graph/cut-plan.ts';
 import type { Region } from '../graph/plan.ts';
 import { type Memory, spanOf } from './memory.ts';
 import { Storage } from './storage.ts';
-import { COPY_CHUNK_BYTES } from './traffic.ts';
 
 /** A tensor keeps slices of this many times its size, which is enough for two ways of cutting it. */
 const KEPT_CUTTINGS = 2;

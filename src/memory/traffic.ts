@@ -1,11 +1,8 @@
 /** Every copy between memories goes through here, to be counted and to have its failure laid at the right door. */
-import { bytesOf, type HostBuffer } from '../core/host-buffer.ts';
-import { type Awaitable, attempt, pace } from '../core/pacing.ts';
+import { copyInChunks, type HostBuffer } from '../core/host-buffer.ts';
+import { type Awaitable, attempt } from '../core/pacing.ts';
 import type { Device } from '../devices/device.ts';
 import type { Block } from './space.ts';
-
-/** About a millisecond of copying into untouched pages. */
-export const COPY_CHUNK_BYTES = 2 ** 20;
 
 const culprits = new WeakMap<object, Device>();
 
@@ -19,14 +16,6 @@ export function onDevice<T>(device: Device, call: () => Awaitable<T>): Awaitable
     if (error instanceof Error) culprits.set(error, device);
     throw error;
   });
-}
-
-async function copyInChunks(source: HostBuffer, target: HostBuffer): Promise<void> {
-  for (let start = 0; start < target.byteLength; start += COPY_CHUNK_BYTES) {
-    const end = Math.min(start + COPY_CHUNK_BYTES, target.byteLength);
-    bytesOf(target, start, end).set(bytesOf(source, start, end));
-    await pace();
-  }
 }
 
 export class Traffic {

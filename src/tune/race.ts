@@ -2,10 +2,10 @@
 import { DeviceLostError, OutOfMemoryError } from '../core/errors.ts';
 import type { HostBuffer } from '../core/host-buffer.ts';
 import { attempt, pace, paced } from '../core/pacing.ts';
+import { agree } from '../devices/specimens.ts';
 import { type Candidate, candidateName } from '../kernels/program.ts';
 import type { Binding } from './binding.ts';
 import { quantile } from './samples.ts';
-import { agree } from './specimens.ts';
 import type { Setup, Trial, Workbench } from './workbench.ts';
 
 /** One cold run this many times the leader's drops a candidate. */

@@ -4,13 +4,13 @@ import { OutOfMemoryError } from '../core/errors.ts';
 import type { HostBuffer } from '../core/host-buffer.ts';
 import { type Awaitable, pace, paced } from '../core/pacing.ts';
 import type { DeviceBuffer, Routine } from '../devices/device.ts';
+import { fillPoison, fillSpecimen } from '../devices/specimens.ts';
 import type { Step } from '../graph/step.ts';
 import type { Candidate } from '../kernels/program.ts';
 import { type Memory, spanOf } from '../memory/memory.ts';
 import type { Block } from '../memory/space.ts';
 import type { Activity } from './activity.ts';
 import { typicalTime } from './samples.ts';
-import { fillPoison, fillSpecimen } from './specimens.ts';
 import type { Station } from './station.ts';
 
 /** Short kernels are repeated for about this long, to see past the clock's grain. */

@@ -7,7 +7,15 @@ import { bytesOf, type HostBuffer } from '../../core/host-buffer.ts';
 import { checkStep } from '../../graph/check/step.ts';
 import { type Step, withReuse } from '../../graph/step.ts';
 import type { Candidate } from '../../kernels/program.ts';
-import type { Device, DeviceBuffer, DeviceInfo, Figures, NetworkReading, Routine } from '../device.ts';
+import {
+  type Device,
+  type DeviceBuffer,
+  type DeviceInfo,
+  type Figures,
+  type NetworkReading,
+  type Routine,
+  UNKNOWN_HARDWARE,
+} from '../device.ts';
 import type { Direction } from './gauge.ts';
 import { type AnswerOf, type Command, type Fault, MAX_COMMANDS, STEP_SLOTS, WINDOW } from './protocol.ts';
 import { RETRY_MS, type Session } from './session.ts';
@@ -60,7 +68,6 @@ export class RemoteDevice implements Device<Handle, Description> {
     this.instance = offer.instance;
     const id = `remote:${session.worker}`;
     const { name, driver, computeUnits, memoryBytes, maxBufferBytes } = offer;
-    const unknown = { clockMHz: null, vectorBytes: null, subgroupSize: null, maxWorkgroupSize: null };
     this.info = {
       id,
       kind: 'remote',
@@ -71,7 +78,7 @@ export class RemoteDevice implements Device<Handle, Description> {
       sharesHostMemory: false,
       memoryBytes,
       maxBufferBytes,
-      hardware: { computeUnits, ...unknown, cacheBytes: {}, tensorCores: [], features: [], deviations: [] },
+      hardware: { ...UNKNOWN_HARDWARE, computeUnits },
     };
   }
 
