@@ -65,7 +65,7 @@ function floorMs({ bytes, flops, unit }: Measured): number {
     bytes / best((each) => bandwidthAt(each, bytes)),
     flops / best((each) => peakFlops(each, unit)),
   );
-  return 1000 * seconds + Math.min(...profiles.map(({ finishMs }) => finishMs));
+  return 1000 * seconds + Math.min(...profiles.map(({ launchMs, finishMs }) => launchMs + finishMs));
 }
 
 async function measure(side: number, dtype: DType, found: Map<string, Measured>): Promise<void> {
@@ -81,7 +81,11 @@ async function measure(side: number, dtype: DType, found: Map<string, Measured>)
   const [x, other, row] = [await draw(side, 1), await draw(side, 2), await draw(1, 3)];
   const order = await api.rand([side], { seed: 4 }).mul(side).cast('i32').ready();
   const run = ({ call, view }: (typeof chosen)[number]): Promise<Tensor> =>
-    api.scope(() => call({ x: view ? x.T : x, other, row, order, concat: api.concat } satisfies Operands)).ready();
+    api
+      .scope(() =>
+        call({ x: view ? x.T : x, other, row, order, concat: api.concat, where: api.where } satisfies Operands),
+      )
+      .ready();
   const together = seat.device.info.chip === 'host' ? 1 : COMPILED_TOGETHER;
   for (let first = 0; first < chosen.length; first += together) {
     const batch = chosen.slice(first, first + together);

@@ -10,6 +10,7 @@ export interface Operands {
   readonly row: Tensor;
   readonly order: Tensor;
   concat(parts: Tensor[], axis: number): Tensor;
+  where(mask: Tensor, x: Tensor, y: Tensor): Tensor;
 }
 
 export interface Case {
@@ -26,6 +27,8 @@ export interface Case {
 const FLOATS: DType[] = ['f32', 'f64', 'f16', 'bf16'];
 const NUMBERS: DType[] = [...FLOATS, 'i32', 'u8'];
 const ALL: DType[] = [...NUMBERS, 'bool'];
+
+const SOFTMAX: ElementwiseOp[] = ['maximum', 'sub', 'exp', 'add', 'mul'];
 
 const image = (x: Tensor): Tensor => x.reshape([1, 1, ...x.shape]);
 const unary = (names: string, dtypes: DType[]): Case[] =>
@@ -45,7 +48,11 @@ export const CASES: readonly Case[] = [
   ...withRow('div pow', FLOATS),
   ...withRow('and', ['bool']),
   { name: 'add of two', dtypes: NUMBERS, maths: ['add'], reads: 2, call: ({ x, other }) => x.add(other) },
-  { name: 'softmax', dtypes: FLOATS, maths: ['maximum', 'sub', 'exp', 'add', 'mul'], call: ({ x }) => x.softmax() },
+  { name: 'mul', dtypes: NUMBERS, maths: ['mul'], call: ({ x }) => x.mul(3) },
+  { name: 'cast', dtypes: ALL, maths: [], call: ({ x }) => x.cast(x.dtype === 'f32' ? 'u8' : 'f32') },
+  { name: 'where', dtypes: NUMBERS, maths: ['lt', 'where'], call: ({ x, row, where }) => where(x.lt(row), x, row) },
+  { name: 'softmax', dtypes: FLOATS, maths: SOFTMAX, call: ({ x }) => x.softmax() },
+  { name: 'softmax of columns', dtypes: FLOATS, maths: SOFTMAX, call: ({ x }) => x.softmax(0) },
   { name: 'layerNorm', dtypes: FLOATS, maths: ['add', 'sub', 'mul', 'add', 'mul'], call: ({ x }) => x.layerNorm() },
   ...reductions('sum', ['add'], ALL),
   ...reductions('max', ['maximum'], ALL),
@@ -54,6 +61,8 @@ export const CASES: readonly Case[] = [
   { name: 'topK', dtypes: NUMBERS, maths: ['maximum'], call: ({ x }) => x.topK(Math.min(8, x.shape[1])).indices },
   { name: 'flatten', dtypes: ALL, maths: [], call: ({ x }) => x.slice([1]).flatten() },
   { name: 'take', dtypes: ALL, maths: [], call: ({ x, order }) => x.take(order, 0) },
+  { name: 'take of columns', dtypes: ALL, maths: [], call: ({ x, order }) => x.take(order, 1) },
+  { name: 'reverse', dtypes: ALL, maths: [], call: ({ x }) => x.slice([], [], [-1, -1]) },
   { name: 'concat', dtypes: ALL, maths: [], call: ({ x, concat }) => concat([x, x], 1) },
   { name: 'pad', dtypes: ALL, maths: [], call: ({ x }) => x.pad(1) },
   { name: 'maxPool2d', dtypes: NUMBERS, maths: ['maximum'], call: ({ x }) => image(x).maxPool2d(2) },
