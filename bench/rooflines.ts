@@ -35,7 +35,9 @@ const COMPILED_TOGETHER = 12;
 const runtime = new Runtime(nodePlatform, {}, { devices: [options.device], tuning: 'off' });
 const api = runtimeFunctions(runtime);
 const [seat] = await runtime.engine.openAll();
-const dialect = { indexBits: 32, fusedMultiplyAdd: true, nativeHalf: seat.device.info.kind !== 'wasm' } as const;
+const { kind } = seat.device.info;
+const nativeHalf = kind !== 'wasm' && kind !== 'webgpu';
+const dialect = { indexBits: 32, fusedMultiplyAdd: true, nativeHalf, nativeBfloat: kind === 'cuda' } as const;
 const profiles: Profile[] = [];
 
 interface Measured {

@@ -9,6 +9,8 @@ export interface Dialect {
   readonly fusedMultiplyAdd: boolean;
   /** Whether the emitter has `toHalf` and `fromHalf`; otherwise they are spelled out in integer arithmetic. */
   readonly nativeHalf: boolean;
+  /** The same for `toBfloat`. */
+  readonly nativeBfloat?: boolean;
 }
 
 export interface AccessOptions {

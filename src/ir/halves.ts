@@ -13,6 +13,8 @@ export function fromBfloat(bits: Value): Value {
 }
 
 export function toBfloat(value: Value): Value {
+  const { builder } = value;
+  if (builder.dialect.nativeBfloat) return builder.compute('toBfloat', 'i32', value.lanes, [value]);
   const word = value.bitcast();
   // Adding just under a half, plus the lowest kept bit, sends ties to even.
   const rounded = word.add(word.shiftRightUnsigned(16).and(1).add(0x7fff));

@@ -45,6 +45,7 @@ export interface Memory {
  * - `convert` changes the type between numbers. Float to integer truncates, and is arbitrary out of range (no trap).
  * - `bitcast` is between `f32` and `i32`. `highWord` gives the top 32 bits of an `f64`, and `fromHighWord` makes an
  *   `f64` whose low 32 bits are zero. `toHalf` rounds an `f32` to IEEE half bits in an `i32`; `fromHalf` undoes it.
+ *   `toBfloat` is the same for bfloat16.
  * - `splat` repeats a scalar, `pack` takes one scalar per lane, and `extract` takes lane `immediates[0]`.
  * - `shuffle(a, b)` takes lane `immediates[i]` of a and b laid end to end. `anyLane` is a scalar: is any lane true?
  * - CPUs only, on vectors of `i32`: the `…Bytes` operations take each lane as four unsigned bytes. `zipParts(a, b)`
@@ -56,7 +57,7 @@ export type Opcode =
   | ('add' | 'sub' | 'mul' | 'div' | 'rem' | 'min' | 'max' | 'minNaN' | 'maxNaN' | 'fma' | 'select')
   | ('and' | 'or' | 'xor' | 'shiftLeft' | 'shiftRight' | 'shiftRightUnsigned')
   | ('eq' | 'ne' | 'lt' | 'le' | 'gt' | 'ge')
-  | ('convert' | 'bitcast' | 'highWord' | 'fromHighWord' | 'toHalf' | 'fromHalf')
+  | ('convert' | 'bitcast' | 'highWord' | 'fromHighWord' | 'toHalf' | 'fromHalf' | 'toBfloat')
   | ('splat' | 'pack' | 'extract' | 'shuffle' | 'anyLane' | 'subgroupXor')
   | (ByteOpcode | 'zipParts');
 

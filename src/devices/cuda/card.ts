@@ -61,6 +61,7 @@ export function describeCard(driver: Driver, ordinal: number): Card {
     indexBits: 64,
     fusedMultiplyAdd: true,
     nativeHalf: true,
+    nativeBfloat: major >= 8,
     computeUnits: attribute('MULTIPROCESSOR_COUNT'),
     maxWorkgroupSize: attribute('MAX_THREADS_PER_BLOCK'),
     maxThreadsPerUnit: attribute('MAX_THREADS_PER_MULTIPROCESSOR'),

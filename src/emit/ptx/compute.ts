@@ -167,6 +167,7 @@ function writeSequence(writer: Writer, instruction: Compute, target: string, [a,
   else if (op === 'fromHighWord')
     writer.line('mov.b64', target, vector([into('b32', 'mov.b32', 0), into('b32', 'mov.b32', a)]));
   else if (op === 'toHalf') writer.line('cvt.u32.u16', target, into('b16', 'cvt.rn.f16.f32', a));
+  else if (op === 'toBfloat') writer.line('cvt.rn.bf16x2.f32', target, '0f00000000', a);
   else if (op === 'fromHalf') writer.line('cvt.f32.f16', target, into('b16', 'cvt.u16.u32', a));
   else if (op !== 'subgroupXor') throw new TypeError(`PTX has no ${op} of ${from}`);
   else if (to === 'pred') writer.line('setp.ne.s32', target, exchange(into('b32', 'selp.s32', 1, 0, a)), 0);

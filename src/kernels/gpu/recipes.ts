@@ -10,6 +10,7 @@ import { matmulRecipes } from './matmul.ts';
 import { poolRecipes } from './pool.ts';
 import { reductionRecipes } from './reduction.ts';
 import { inputsOf } from './rewrite.ts';
+import { rowsRecipes } from './rows.ts';
 import { takeRecipes } from './take.ts';
 import { topKRecipes } from './top-k.ts';
 
@@ -47,8 +48,9 @@ export function gpuRecipes(step: Step, device: GpuTarget): Iterable<Recipe> {
     case 'map':
       return mapRecipes(step, target);
     case 'reduce':
-    case 'rows':
       return reductionRecipes(step.kind, step, step.inputs.length, target);
+    case 'rows':
+      return rowsRecipes(step, target);
     case 'matmul':
       return matmulRecipes(step, target);
     case 'attention':

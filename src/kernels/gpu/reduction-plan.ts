@@ -62,6 +62,8 @@ export type ReductionSchedule = {
   /** Workgroups that share a row. */
   splits: number;
   resident: boolean;
+  /** Has the compiler fit this many workgroups on a compute unit. */
+  crowd?: number;
 };
 
 function isReduce({ kind }: Term): boolean {
@@ -209,5 +211,6 @@ export function reductionLaunch(
     target,
     workgroupSize: workgroup,
     groups: groups * splits,
+    residentGroups: schedule.crowd,
   });
 }
