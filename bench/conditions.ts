@@ -2,7 +2,7 @@
  * How placement answers the state of a machine with an NVIDIA card: a power budget, the `energy` strategy, and another
  * process on the card (PyTorch). Joules are the card's counter plus the host's estimate for the processor time used.
  *
- *   npm run build && node bench/conditions.ts [budget] [energy] [sharing]
+ *   npm run build && node bench/conditions.ts [budget] [sharing] [energy]
  */
 import { mkdtempSync, rmSync } from 'node:fs';
 import { availableParallelism, tmpdir } from 'node:os';
@@ -89,46 +89,58 @@ async function budget(): Promise<void> {
 
 /** Each grows with `size` on the processor, and hardly on the card. */
 const FAMILIES: Record<string, (size: number) => [Tensor, Tensor, Float32Array?]> = {
+  '512×N×512 products, read back': (size) => [matrix(512, size), matrix(size, 512), new Float32Array(512 * 512)],
   'N×256×256 products, left on the device': (size) => [matrix(size, 256), matrix(256, 256)],
-  '1024×N×1024 products, read back': (size) => [matrix(1024, size), matrix(size, 1024), new Float32Array(2 ** 20)],
 };
-const SIZES = Array.from({ length: 15 }, (_, step) => 8 * Math.round(2 * 2 ** (step / 3)));
+const SIZES = [16, 24, 32, 40, 48, 64, 80, 96, 112, 128, 144, 168, 192, 224, 256, 320];
 
-/** Finds the sizes that the two strategies place differently, and meters the middle one. */
+/** Runs the product on each device and for each strategy, and says whether the strategies place it differently. */
+async function differs(label: string, [a, b, into]: [Tensor, Tensor, Float32Array?]): Promise<boolean> {
+  const cells = [];
+  for (const device of ['cpu', CARD]) {
+    const pinned = productOf(a.to(device), b.to(device), into);
+    for (let call = 0; call < 5; call++) await pinned();
+    cells.push(`${device} ${rounded(20_000 / (await repeat(pinned, 20)))} µs`);
+  }
+  const shares: number[] = [];
+  for (const strategy of STRATEGIES) {
+    api.configure({ strategy });
+    await repeat(productOf(a, b, into), 15);
+    shares.push(await shareOnCard(() => repeat(productOf(a, b, into), 10)));
+    cells.push(`${strategy} ${Math.round(100 * shares[shares.length - 1])}% on the card`);
+  }
+  const product = a.matmul(b);
+  await (into ? product.data({ into }) : product.ready());
+  const [{ reason, predictedJoules, alternatives }] = (await product.explain()).steps;
+  const predicted = [predictedJoules, alternatives[0].predictedJoules ?? 0].map((joules) => rounded(1000 * joules));
+  console.log(`${label}: ${cells.join(', ')} (${reason}; kernels ${predicted.join(' against ')} mJ)`);
+  return Math.abs(shares[0] - shares[1]) > 0.5;
+}
+
+async function compareStrategies(label: string, call: Call): Promise<void> {
+  for (const strategy of [...STRATEGIES, ...STRATEGIES]) {
+    api.configure({ strategy });
+    let figures = '';
+    const share = await shareOnCard(async () => {
+      const { calls, seconds, cardJoules, hostJoules } = await meter(call, 450);
+      const [ms, card, host] = [seconds, cardJoules, hostJoules].map((amount) => (1000 * amount) / calls);
+      figures = `${rounded(ms)} ms, ${rounded(card + host)} mJ (card ${rounded(card)}, host ${rounded(host)})`;
+    });
+    console.log(`${label}, for ${strategy}: ${figures} a call, ${Math.round(100 * share)}% on the card`);
+  }
+}
+
+/** Meters the least, the middle and the greatest size that the two strategies place differently. */
 async function energy(): Promise<void> {
   for (const [family, operandsOf] of Object.entries(FAMILIES)) {
-    const differing: [number, Call][] = [];
-    for (const size of new Set(SIZES)) {
-      const [a, b, into] = operandsOf(size);
-      const cells = [];
-      for (const device of ['cpu', CARD]) {
-        const pinned = productOf(a.to(device), b.to(device), into);
-        for (let call = 0; call < 5; call++) await pinned();
-        cells.push(`${device} ${rounded(20_000 / (await repeat(pinned, 20)))} µs`);
-      }
-      const call = productOf(a, b, into);
-      const shares: number[] = [];
-      for (const strategy of STRATEGIES) {
-        api.configure({ strategy });
-        await repeat(call, 15);
-        shares.push(await shareOnCard(() => repeat(call, 10)));
-        cells.push(`${strategy} ${Math.round(100 * shares[shares.length - 1])}% on the card`);
-      }
-      console.log(`${family}, N = ${size}: ${cells.join(', ')}`);
-      if (Math.abs(shares[0] - shares[1]) > 0.5) differing.push([size, call]);
+    const differing: [string, Call][] = [];
+    for (const size of SIZES) {
+      const [label, operands] = [`${family}, N = ${size}`, operandsOf(size)];
+      if (await differs(label, operands)) differing.push([label, productOf(...operands)]);
     }
-    if (differing.length === 0) continue;
-    const [size, call] = differing[(differing.length - 1) >> 1];
-    for (const strategy of [...STRATEGIES, ...STRATEGIES]) {
-      api.configure({ strategy });
-      const share = await shareOnCard(async () => {
-        const { calls, seconds, cardJoules, hostJoules } = await meter(call, 700);
-        const [ms, card, host] = [seconds, cardJoules, hostJoules].map((amount) => (1000 * amount) / calls);
-        const figures = `${rounded(ms)} ms, ${rounded(card + host)} mJ (card ${rounded(card)}, host ${rounded(host)})`;
-        process.stdout.write(`N = ${size} for ${strategy}: ${figures} a call`);
-      });
-      console.log(`, ${Math.round(100 * share)}% on the card`);
-    }
+    const metered = [0, differing.length >> 1, differing.length - 1];
+    for (const [index, [label, call]] of differing.entries())
+      if (metered.includes(index)) await compareStrategies(label, call);
   }
   api.configure({ strategy: undefined });
 }
@@ -154,7 +166,7 @@ async function sharing(): Promise<void> {
 }
 
 try {
-  for (const check of [budget, energy, sharing]) if (isChosen(check.name)) await check();
+  for (const check of [budget, sharing, energy]) if (isChosen(check.name)) await check();
 } finally {
   await Promise.all([api.close(), neighbour?.stop()]);
   rmSync(cacheDir, { recursive: true });

@@ -18,6 +18,7 @@ const ELEVATED_PENALTY = 1.5;
 const CONTENDED_SLOWDOWN = 2;
 /** From this on, other clients' use of a machine is worth a mention. */
 const NOTABLE_LOAD = 0.1;
+const MOST_STAGING_CORES = 8;
 /** Until a device has compiled something. */
 const ASSUMED_COMPILE_MS = { host: 1, other: 20 };
 
@@ -141,6 +142,8 @@ export interface Situation {
   readonly budgetWatts: number;
 }
 
+const isHost = ({ seat }: Offer): boolean => seat?.device.info.chip === 'host';
+
 /** Whether moving it once would serve later evaluations too. */
 export function isLasting({ uses, isComputed }: Storage): boolean {
   return uses > 0 || isComputed;
@@ -153,6 +156,9 @@ export function problemOf(
   { plan, offers, takers, leaves, readsBack, budgetWatts }: Situation,
   inTheLongRun: boolean,
 ): Problem {
+  const host = offers.find(isHost);
+  const cores = host?.seat?.device.info.hardware.computeUnits ?? 1;
+  const coreWatts = host ? (host.power.busyWatts - host.power.idleWatts) / cores : 0;
   const sites = offers.map(
     ({ seat, profile }, index): Site => ({
       chip: seat
@@ -163,6 +169,7 @@ export function problemOf(
       finishMs: profile.finishMs,
       upload: profile.upload,
       download: profile.download,
+      stagingCores: seat?.device.network ? 1 : Math.min(cores, MOST_STAGING_CORES),
     }),
   );
 
@@ -199,12 +206,14 @@ export function problemOf(
     0,
   );
   const readBack = readsBack ? roots.map(({ buffer }) => buffer) : [];
+  // One core of the host waits on whatever runs elsewhere.
   const runWatts = takers.map((_, step) =>
-    offers.map(({ power, quotes }) => wattsAt(power, quotes[step].effort) - power.idleWatts),
+    offers.map(
+      (offer) =>
+        wattsAt(offer.power, offer.quotes[step].effort) - offer.power.idleWatts + (isHost(offer) ? 0 : coreWatts),
+    ),
   );
-  const host = offers.find((_, index) => sites[index].memory === HOST_MEMORY);
-  const joulesPerByte = host ? (host.power.busyWatts - host.power.idleWatts) / host.profile.upload.bytesPerSecond : 0;
   const { steps, bytes, parts, isTiled } = plan;
-  const energy = { runWatts, joulesPerByte, idleWatts, budgetWatts };
+  const energy = { runWatts, coreWatts, idleWatts, budgetWatts };
   return { sites, steps, runMs, bytes, parts, isTiled, resident, readBack, ...energy };
 }

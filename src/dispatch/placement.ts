@@ -21,6 +21,8 @@ export interface Site {
   readonly finishMs: number;
   readonly upload: Link;
   readonly download: Link;
+  /** The most cores of the host that a transfer keeps busy. */
+  readonly stagingCores: number;
 }
 
 export const HOST_MEMORY = 1;
@@ -40,8 +42,8 @@ export interface Problem {
   readonly isTiled?: boolean;
   /** Buffers that have to reach the host. */
   readonly readBack: readonly number[];
-  /** What the host spends on staging a transfer. */
-  readonly joulesPerByte: number;
+  /** What one busy core of the host draws, over its idle draw. */
+  readonly coreWatts: number;
   readonly idleWatts: number;
   readonly budgetWatts: number;
 }
@@ -64,6 +66,7 @@ export interface Outcome {
 export const LEAST_DUTY = 0.05;
 /** Parallel work is not free: it competes for the host's thread and memory. */
 const BUSY_SHARE = 0.1;
+const STAGED_BYTES_PER_CORE = 2 ** 20;
 /** An estimate of one thread gathering or scattering the rows of a part. */
 const STRIDED_BYTES_PER_MS = 4e6;
 
@@ -162,7 +165,8 @@ class Schedule {
     this.#readyAt[buffer] = this.#tally[way];
     this.#resident[buffer] |= memory;
     this.#tally.transferMs += ms;
-    this.#tally.workJoules += bytes * this.#problem.joulesPerByte;
+    const cores = Math.min(site.stagingCores, Math.max(1, bytes / STAGED_BYTES_PER_CORE));
+    this.#tally.workJoules += (cores * this.#problem.coreWatts * ms) / 1000;
     this.#tally.bytes += bytes;
   }
 }

@@ -89,7 +89,9 @@ function resultOf(engine: Engine, { seat, work, watts, ...timing }: Measurement)
   const { flops, bytes, intensity, dtype } = last.workload;
   const [flopsPerSecond, bytesPerSecond] = [flops, bytes].map((amount) => (1000 * amount) / kernelMs);
   const computeShare = flopsPerSecond / peakFlops(seat.profile, dtype);
-  const memoryShare = bytesPerSecond / bandwidthAt(seat.profile, bytes);
+  // A small copy's rate is held down by the launch, and is no peak.
+  const larger = seat.profile.bandwidth.filter((point) => point.bytes >= bytes).map((point) => point.bytesPerSecond);
+  const memoryShare = bytesPerSecond / Math.max(bandwidthAt(seat.profile, bytes), ...larger);
   const power = powerOf(seat.device.info, seat.profile, engine.dispatcher.conditions);
   const counted = valueIn(watts);
   const modelledWatts = wattsAt(power, effort * Math.min(1, kernelMs / callMs));

@@ -37,11 +37,11 @@ export class Chip<Read extends ChipReading = ChipReading> {
   effortShare = 0;
   readonly #fallbackName: string;
   readonly #log: EventLog;
-  readonly #meter = new Meter();
   readonly #counters = { clock: new Counter(), energy: new Counter() };
   readonly #tallies = new WeakMap<Seat, Tally>();
   readonly #marks: { celsius?: Mark; watts?: Mark } = {};
   readonly #throttledAtMs = { thermalThrottling: -Infinity, powerThrottling: -Infinity };
+  #meter = new Meter();
   #isFanStarted = false;
 
   constructor(fallbackName: string, reading: Read, log: EventLog) {
@@ -62,6 +62,8 @@ export class Chip<Read extends ChipReading = ChipReading> {
 
   update(reading: Read, seats: readonly Seat[], nowMs: number): void {
     const before = { reading: this.reading, thermal: this.thermal };
+    // A card idles higher once it is open.
+    if (this.seats.length === 0 && seats.length > 0) this.#meter = new Meter();
     this.reading = reading;
     this.seats = seats;
     this.thermal = nextThermalState(this.thermal, reading);

@@ -11,6 +11,8 @@ import type { EventLog } from './events.ts';
 
 /** The shares of the budget at which the alert begins and ends. Pacing holds the draw near the budget itself. */
 const BUDGET_SHARES = { begins: 0.9, ends: 0.8 };
+/** A miss of the budget is corrected over this long, however often it is read. Sooner would overshoot, as drivers average. */
+const CORRECTION_MS = 600;
 const LOW_BATTERY = 0.2;
 const NOT_READ = 'the sensors have not been read';
 
@@ -28,6 +30,7 @@ export class Machine {
   readonly cpu: Chip<CpuReading>;
   gpus: Reading<Chip<GpuReading>[]> = new Absent(NOT_READ);
   isNearBudget = false;
+  #updatedAtMs = -Infinity;
   readonly #engine: Engine;
   readonly #log: EventLog;
 
@@ -88,14 +91,15 @@ export class Machine {
       return chip;
     };
     if (gpus) this.gpus = derive(gpus, (cards) => cards.map(follow));
-    this.#checkBudget();
+    this.#checkBudget(nowMs - this.#updatedAtMs);
+    this.#updatedAtMs = nowMs;
   }
 
-  #checkBudget(): void {
+  #checkBudget(elapsedMs: number): void {
     const { powerBudgetWatts = Infinity } = this.#engine.options;
     const watts = this.budgetedWatts;
     const isMetered = this.chips.every(({ seats, reading }) => seats.length === 0 || isPresent(reading.watts));
-    this.#engine.governor.noteDraw(watts / powerBudgetWatts);
+    this.#engine.governor.noteDraw((watts / powerBudgetWatts) ** Math.min(1, elapsedMs / CORRECTION_MS));
     this.isNearBudget = watts > powerBudgetWatts * BUDGET_SHARES[this.isNearBudget ? 'ends' : 'begins'];
     this.#log.track(this.isNearBudget, {
       type: 'budgetAlert',

@@ -22,7 +22,7 @@ const MOST_IDLE_SHARE = 0.05;
 /** Below this, dividing by the share would magnify the counter's error too much. */
 const LEAST_SHARE = 0.1;
 /** From this on, a window needs no idle figure to stand for full load. */
-const FULL_SHARE = 0.85;
+export const FULL_SHARE = 0.85;
 /** Use beyond our own by this much is another process's, whose energy is not ours to learn from. */
 const FOREIGN_SHARE = 0.3;
 const EMPTY_WINDOW = { ms: 0, joules: 0, effortMs: 0 };

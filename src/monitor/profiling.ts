@@ -7,7 +7,7 @@ import { isPresent, valueIn } from '../sensors/reading.ts';
 import type { ChipReading } from '../sensors/sensors.ts';
 import { STALE_MS } from '../tune/tuner.ts';
 import { Exercise } from './exercise.ts';
-import { fullLoadWatts, WINDOW_MS } from './meter.ts';
+import { FULL_SHARE, fullLoadWatts, WINDOW_MS } from './meter.ts';
 import { type Sampler, sleep } from './sampler.ts';
 
 export interface ProfilingOptions {
@@ -34,9 +34,10 @@ async function measureLoad(engine: Engine, sampler: Sampler, seat: Seat, idle: C
     exercise.meterFor(WINDOW_MS.busy, sampler),
   );
   const [idleWatts, meanWatts] = [valueIn(idle.watts), valueIn(watts)];
+  const share = kernelMs / meanMs;
   const figures = {
     idleWatts,
-    busyWatts: meanWatts && fullLoadWatts(meanWatts, Math.min(1, kernelMs / meanMs), idleWatts),
+    busyWatts: meanWatts && (share >= FULL_SHARE ? meanWatts : fullLoadWatts(meanWatts, share, idleWatts)),
     idleC: valueIn(idle.temperatureC),
     busyC: valueIn(reading.temperatureC),
     busyClockMHz: valueIn(reading.clockMHz),

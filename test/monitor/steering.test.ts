@@ -79,14 +79,18 @@ describe('placement', () => {
     });
   });
 
-  it('leaves a card whose memory another process has taken', async () => {
+  it('asks no more of a card than another process has left of its memory', async () => {
     const { work, gpu, matrix, api, runtime } = await watched();
+    const mostBytesOnCard = async () => {
+      const { steps } = await api.plan(matrix(2048, 512).matmul(matrix(512, 2048)));
+      return Math.max(0, ...steps.map(({ device, workload }) => (device === 'cuda:0' ? workload.memoryBytes : 0)));
+    };
     await work(1500);
+    expect(await mostBytesOnCard()).toBeGreaterThan(2 ** 24);
     runtime.engine.fleet.find('cuda').space.trim(0);
     gpu.memory = { totalBytes: 2 ** 36, usedBytes: 2 ** 36, freeBytes: 0 };
     await work(600);
-    const [step] = (await api.plan(matrix(2048, 512).matmul(matrix(512, 2048)))).steps;
-    expect([step.device, step.alternatives[0].note]).toEqual(['cpu', expect.stringMatching(/does not fit/)]);
+    expect(await mostBytesOnCard()).toBeLessThan(2 ** 22);
   });
 
   it('leans auto by the battery and by memory, and forgets what it no longer watches', async () => {

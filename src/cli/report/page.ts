@@ -37,6 +37,7 @@ p { color: #55606e; margin: .3rem 0 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto; margin: .5rem 0 }
 th, td { text-align: left; padding: 2px 10px; vertical-align: top }
 body > table tr:nth-child(even) { background: #f5f7f9 }
+td:first-child { white-space: nowrap }
 .figure { text-align: right; white-space: nowrap }
 .charts { display: flex; flex-wrap: wrap; gap: 16px; margin: 1rem 0 }
 .uplot { font-family: inherit } .uplot .u-title { font-size: 14px }
