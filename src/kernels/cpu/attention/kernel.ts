@@ -13,7 +13,7 @@ import { FIRST_PEAK, fadeOf, weightOf } from '../../online-softmax.ts';
 import { range } from '../access.ts';
 import { Cursor, coordinatesOf } from '../cursor.ts';
 import { multiplyBlock, type Private } from '../products/block.ts';
-import { copyBlock, type Matrix, matrixFrom, plainPanels, scratchMatrix } from '../products/copy.ts';
+import { copyBlock, type Matrix, matrixFrom, plainPanels, scratchMatrix, turn } from '../products/copy.ts';
 import { type EpilogueSpec, Outlet } from '../products/epilogue.ts';
 import type { Tile } from '../products/microkernel.ts';
 import { matrixAt, type OperandSpec } from '../products/product.ts';
@@ -62,10 +62,6 @@ interface Panel {
   readonly totals: Matrix;
   readonly queries: Matrix;
   readonly sums: Matrix;
-}
-
-function turn(matrix: Matrix): Matrix {
-  return { ...matrix, rowStride: matrix.columnStride, columnStride: matrix.rowStride };
 }
 
 class ItemWriter {

@@ -95,6 +95,8 @@ export interface BlockWork {
   readonly chainsEdges?: boolean;
   /** What else the tile at this strip and column should prefetch as it goes. */
   lookahead?(strip: Value, column: Value): Lookahead;
+  /** Multiplies the right edge in its own way, where that is one vector. */
+  narrowEdge?(a: Matrix, rows: number): Variable[][];
   beforeTile?(row: Value, column: Value): void;
   /** Takes each tile's sums in registers, in place of `sums`. */
   takeTile?(row: Value, column: Value, sums: Value[][], live?: Value): void;
@@ -173,7 +175,10 @@ function multiplyStrip(work: BlockWork, row: Value, rows: number, a: Matrix, sta
       for (const address of addressesAlong(start.add(column), sums.pitch, rows))
         prefetchRun(sums.memory, address, vectors * lanes);
     }
-    const tile = multiplyTile({ rows, vectors, lanes }, a, work.panelAt(column, live), depth, options);
+    const tile =
+      live && work.narrowEdge
+        ? work.narrowEdge(a, rows)
+        : multiplyTile({ rows, vectors, lanes }, a, work.panelAt(column, live), depth, options);
     if (work.takeTile) work.takeTile(row, column, tile, live);
     else storeSums(work, start.add(column), tile, live);
   };

@@ -7,7 +7,8 @@ import type { Bound, BufferSlot, ValueSlot } from '../../launch.ts';
 import { coordinatesOf } from '../cursor.ts';
 import type { Sums } from './block.ts';
 import { type BlockWork, multiplyBlock, type Private, type Staging, UNROLL } from './block.ts';
-import { copyBlock, matrixFrom, type Panels, plainPanels, scratchMatrix } from './copy.ts';
+import { copyBlock, matrixFrom, type Panels, plainPanels, scratchMatrix, turn } from './copy.ts';
+import { narrowTile } from './dots.ts';
 import { type EpilogueSpec, Outlet, prefetchTile } from './epilogue.ts';
 import type { Tile } from './microkernel.ts';
 import { LINE_BYTES } from './microkernel.ts';
@@ -60,6 +61,8 @@ export interface BlockedSpec {
   readonly a: OperandSpec;
   readonly staging?: Staging;
   readonly b: SourceSpec;
+  /** Columns at the right edge that would leave most of a vector idle: they are turned, and taken as dot products. */
+  readonly narrow?: Private & { readonly columns: number; readonly pitch: ValueSlot };
   readonly sums: SumsSpec;
   /** Where the output is contiguous down the columns: room for the sums transposed. */
   readonly turned?: Private & { readonly pitch: ValueSlot };
@@ -108,6 +111,25 @@ function prepare(spec: Bound<BlockedSpec>, corner: Value[], depth: Value, column
   const panels = panelsOf(b.panels.memory, depth.builder.builtin('thread').mul(b.panels.length), depth, tiling);
   copyBlock(source, panels, depth, columns);
   return panelReader(panels);
+}
+
+function prepareNarrow(
+  spec: Bound<BlockedSpec>,
+  corner: Value[],
+  depth: Value,
+  columns: Value,
+): BlockWork['narrowEdge'] {
+  const { b, narrow, tiling } = spec;
+  if (!narrow || b.kind === 'prepacked') return undefined;
+  const { builder } = depth;
+  const { memory, pitch } = narrow;
+  const start = builder.builtin('thread').mul(narrow.length);
+  builder.branch(columns.rem(tiling.lanes).gt(0), () => {
+    const edge = turn(matrixFrom(matrixAt(b.operand, corner), 0, columns.sub(narrow.columns)));
+    copyBlock(edge, plainPanels(memory, start, pitch, tiling.lanes), builder.index(narrow.columns), depth);
+  });
+  const turned = scratchMatrix(memory, start, pitch, 1);
+  return (a, rows) => narrowTile({ rows, columns: narrow.columns, lanes: tiling.lanes }, a, turned, depth);
 }
 
 /**
@@ -192,6 +214,7 @@ export function blockedProduct(builder: Builder, spec: Bound<BlockedSpec>): void
         sums,
         continues: from.gt(0),
         panelAt: prepare(spec, [...batch, first, left], depth, columns),
+        narrowEdge: prepareNarrow(spec, [...batch, first, left], depth, columns),
         sumsAreCold: cold.sums,
         rowsAhead: cold.rowsOfA,
         chainsEdges: true,

@@ -15,6 +15,7 @@ import type { Launch } from '../../program.ts';
 import type { CpuTarget } from '../../target.ts';
 import { linesAheadFor, pitchFor, privateScratch, rowsAheadFor, stagingFor } from './block.ts';
 import { type BlockedSpec, blockedProduct, type PrepackSpec, prepack, type SourceSpec } from './blocked-kernel.ts';
+import { MAX_DOT_COLUMNS } from './dots.ts';
 import { epilogueCost, epilogueSpec, MAX_INLINE_COST } from './epilogue.ts';
 import { guarded } from './guard.ts';
 import type { Tile } from './microkernel.ts';
@@ -73,6 +74,9 @@ export const MAX_STREAMS = 16;
 /** With more rows than this, waiting for B is too small a part of the time to repay prefetching it. */
 const MAX_ROWS_FOR_COLD_B = 512;
 
+/** A narrow edge needs this many rows to repay turning it, and this depth to repay adding up lanes. */
+const NARROW_FROM = { rows: 32, depth: 128 };
+
 export function mustStageA({ a, dtype, k }: Product, tile: Tile): boolean {
   return (
     !isStoredAsSummed(dtype) || tile.rows > MAX_STRIDED_ROWS || (columnStride(a) !== 1 && k > 1 && rowStride(a) === 1)
@@ -107,6 +111,13 @@ export function blockCycles(
     const writing = rows * ((columns * perVector) / tile.lanes + perRow) + columns * turning(rows);
     return k * perStep + writing + down * across * BLOCK_CYCLES;
   };
+}
+
+/** How many columns at the right edge to take as dot products. */
+function narrowColumnsOf({ m, n, k, a }: Product, { tile, stagesA }: Blocking, lanes: number): number {
+  const columns = n % widthOf(tile);
+  const repays = m >= NARROW_FROM.rows && k >= NARROW_FROM.depth && (stagesA || columnStride(a) === 1);
+  return repays && n > columns && columns <= Math.min(lanes / 2, MAX_DOT_COLUMNS) ? columns : 0;
 }
 
 function coldParts(
@@ -218,6 +229,7 @@ export function blockedLaunches(
     return { kind: source, operand, panels: privateScratch(workspace, type, depth * block.columns, threads) };
   };
   const tiling = tilingOf(tile, m, n);
+  const narrowColumns = source === 'packed' ? narrowColumnsOf(product, blocking, lanes) : 0;
   const turnedPitch = pitchFor(block.rows);
   const { items } = shareItems(wave, block.cycles, threads);
   const spec: BlockedSpec = {
@@ -231,6 +243,14 @@ export function blockedLaunches(
     a: operandSpec(product.a, dtype),
     staging: blocking.stagesA ? stagingFor(workspace, arithmetic, block.rows, depth, threads) : undefined,
     b: sourceSpec(),
+    narrow:
+      narrowColumns > 0
+        ? {
+            ...privateScratch(workspace, type, narrowColumns * pitchFor(depth), threads),
+            columns: narrowColumns,
+            pitch: size(pitchFor(depth)),
+          }
+        : undefined,
     sums: sumsInOutput
       ? { kind: 'output' }
       : {

@@ -50,6 +50,10 @@ export function matrixFrom(matrix: Matrix, row: ValueLike, column: ValueLike = 0
   return { ...matrix, start };
 }
 
+export function turn(matrix: Matrix): Matrix {
+  return { ...matrix, rowStride: matrix.columnStride, columnStride: matrix.rowStride };
+}
+
 export function at(index: Value): Address {
   return { index, offset: 0 };
 }

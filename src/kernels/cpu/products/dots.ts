@@ -7,7 +7,7 @@
 import { BYTES } from '../../../core/dtype.ts';
 import { ceilDivide, sizeOf } from '../../../core/shape.ts';
 import type { Builder } from '../../../ir/builder.ts';
-import type { Value } from '../../../ir/value.ts';
+import type { Value, Variable } from '../../../ir/value.ts';
 import { decode, REGISTER_TYPE } from '../../../ops/storage.ts';
 import { type Bound, launchOf, size, type ValueSlot } from '../../launch.ts';
 import type { Launch } from '../../program.ts';
@@ -15,7 +15,7 @@ import type { CpuTarget } from '../../target.ts';
 import { range } from '../access.ts';
 import { coordinatesOf } from '../cursor.ts';
 import { type Private, pitchFor, privateScratch } from './block.ts';
-import { addressesAlong, copyBlock, type Matrix, matrixFrom, plainPanels } from './copy.ts';
+import { addressesAlong, copyBlock, type Matrix, matrixFrom, plainPanels, turn } from './copy.ts';
 import { type EpilogueSpec, epilogueSpec, Outlet } from './epilogue.ts';
 import { canPrefetch, LINE_BYTES, multiplyAdd, prefetchRun } from './microkernel.ts';
 import type { SumType } from './product.ts';
@@ -35,6 +35,8 @@ const CACHE_WAY_BYTES = 4096;
 const ROW_CYCLES = 4;
 /** Independent sums that hide the latency of an addition. */
 const CHAINS = 4;
+/** With their operands, this many sums fit sixteen registers. */
+const MAX_NARROW_SUMS = 8;
 
 interface DotsSpec {
   readonly items: Items;
@@ -102,6 +104,17 @@ function sumLanes(vectors: readonly Value[]): Value[] {
   return sums;
 }
 
+/** A tile one vector wide for a product's last few columns, which are the rows of `b`. Other lanes are arbitrary. */
+export function narrowTile(tile: DotsSpec['tile'], a: Matrix, b: Matrix, depth: Value): Variable[][] {
+  const together = Math.max(1, Math.floor(MAX_NARROW_SUMS / tile.columns));
+  return range(ceilDivide(tile.rows, together)).flatMap((group) => {
+    const rows = Math.min(together, tile.rows - group * together);
+    const starts = range(rows).map((row) => matrixFrom(a, group * together + row).start);
+    const byColumn = dotTile({ ...tile, rows }, a, starts, b, depth);
+    return range(rows).map((row) => [depth.builder.variable(sumLanes(byColumn.map((column) => column[row]))[0])]);
+  });
+}
+
 function dotProducts(builder: Builder, spec: Bound<DotsSpec>): void {
   const { tile, k, sums, gathered } = spec;
   const thread = builder.builtin('thread');
@@ -114,7 +127,7 @@ function dotProducts(builder: Builder, spec: Bound<DotsSpec>): void {
     const rows = spec.m.sub(top).min(spec.blockRows);
     const a = matrixAt(spec.a, [...batch, top]);
     const given = matrixAt(spec.b, batch);
-    let b: Matrix = { ...given, rowStride: given.columnStride, columnStride: given.rowStride };
+    let b: Matrix = turn(given);
     if (gathered) {
       const panels = plainPanels(gathered.memory, thread.mul(gathered.length), gathered.pitch, tile.lanes);
       copyBlock(b, panels, builder.index(tile.columns), k);

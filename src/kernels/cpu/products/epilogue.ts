@@ -26,6 +26,7 @@ import {
   type Matrix,
   matrixFrom,
   type Panels,
+  turn,
 } from './copy.ts';
 import { prefetchRun, type Tile } from './microkernel.ts';
 import { addressOf, type Destination } from './product.ts';
@@ -137,7 +138,7 @@ export class Outlet {
 
   /** As `writeRows`, for an output that is contiguous down the columns. The sums are transposed into `room`. */
   writeTurned(rowAxis: number, sums: Matrix, rows: Value, columns: Value, room: Panels): void {
-    copyBlock({ ...sums, rowStride: sums.columnStride, columnStride: sums.rowStride }, room, columns, rows);
+    copyBlock(turn(sums), room, columns, rows);
     rows.builder.loop(0, columns, 1, (column) => {
       this.moved(rowAxis + 1, column).writeRun(rowAxis, rows, room.memory, room.start.add(column.mul(room.rowStride)));
     });

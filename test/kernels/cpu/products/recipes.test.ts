@@ -47,6 +47,8 @@ const CASES: [string, string, () => Case, object?][] = [
     'matmul.packed',
     () => matmulCase(50, 27, 401, { a: 'columns', b: 'columns' }),
   ],
+  ['one column past a tile', 'matmul.packed', () => matmulCase(35, 49, 413, { biasAxis: 0 })],
+  ['a few columns past a tile', 'matmul.packed', () => matmulCase(33, 51, 131, { dtype: 'bf16', b: 'columns' })],
   ['strided halves', 'matmul.packed', () => matmulCase(21, 37, 19, { dtype: 'bf16', a: 'strided', b: 'strided' })],
   [
     'a wide product, swapped',
