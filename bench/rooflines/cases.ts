@@ -50,7 +50,7 @@ export const CASES: readonly Case[] = [
   { name: 'add of two', dtypes: NUMBERS, maths: ['add'], reads: 2, call: ({ x, other }) => x.add(other) },
   { name: 'mul', dtypes: NUMBERS, maths: ['mul'], call: ({ x }) => x.mul(3) },
   { name: 'cast', dtypes: ALL, maths: [], call: ({ x }) => x.cast(x.dtype === 'f32' ? 'u8' : 'f32') },
-  { name: 'where', dtypes: NUMBERS, maths: ['lt', 'where'], call: ({ x, row, where }) => where(x.lt(row), x, row) },
+  { name: 'where', dtypes: NUMBERS, maths: ['lt'], call: ({ x, row, where }) => where(x.lt(row), x, row) },
   { name: 'softmax', dtypes: FLOATS, maths: SOFTMAX, call: ({ x }) => x.softmax() },
   { name: 'softmax of columns', dtypes: FLOATS, maths: SOFTMAX, call: ({ x }) => x.softmax(0) },
   { name: 'layerNorm', dtypes: FLOATS, maths: ['add', 'sub', 'mul', 'add', 'mul'], call: ({ x }) => x.layerNorm() },

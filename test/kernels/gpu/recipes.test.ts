@@ -38,7 +38,6 @@ const CASES = {
   'normalises rows': [[sample([7, 300]), sample([300])], (x, weight) => x.layerNorm({ weight })],
   'normalises odd rows': [[sample([3, 1027], 'bf16')], (x) => x.softmax()],
   'normalises columns': [[sample([2, 45, 12])], (x) => x.softmax(1)],
-  'normalises long rows of a transposed view': [[viewed('swapped', [9, 515], 'f16')], (x) => x.layerNorm()],
   'multiplies ragged tiles': [operands([37, 41], [41, 35]), product],
   'applies a costly epilogue': [operands([70, 9], [9, 40]), (a, b, bias) => product(a, b, bias).tanh()],
   'multiplies transposed halves': [operands([2, 20, 48], [2, 48, 24], 'f16', ['swapped', 'swapped']), product],
@@ -73,6 +72,9 @@ describe.each([
   it.each(Object.keys(CASES))('%s', (title) =>
     target === ROOMY ? device.checkCandidates(...CASES[title]) : device.check(...CASES[title]),
   );
+
+  it('turns long rows of a transposed view before it normalises them', () =>
+    device.check([viewed('swapped', [17, 515], 'f16')], (x) => x.layerNorm()));
 
   it('reorders a reused filter once', () => device.checkCandidates(...CASES['convolves tap by tap'], { reuse: true }));
 

@@ -35,8 +35,12 @@ function merge({ op, ordered, onBytes }: Rule, earlier: Partial, later: Partial)
   if (onBytes) return [earlier[0].bytewise(op === 'max' ? 'maxBytes' : 'minBytes', later[0])];
   if (!ordered || !tracksPosition(op)) return combine(op, earlier, later);
   const [x, y] = [earlier[0], later[0]];
-  const loses = op === 'argmax' ? y.le(x) : y.ge(x);
-  const keeps = x.type === 'i32' ? loses : loses.or(x.isNaN());
+  if (x.type === 'i32') {
+    // Integers have one comparison, and their extreme is cheaper than a choice.
+    const [best, wins] = op === 'argmax' ? [x.max(y), y.gt(x)] : [x.min(y), y.lt(x)];
+    return [best, wins.select(later[1], earlier[1])];
+  }
+  const keeps = (op === 'argmax' ? y.le(x) : y.ge(x)).or(x.isNaN());
   return [keeps.select(x, y), keeps.select(earlier[1], later[1])];
 }
 
