@@ -19,18 +19,22 @@ const { values: options, positionals: filters } = parseArgs({
 const load = () => import('../dist/node.js');
 const ones = (size: number): Float32Array => new Float32Array(size * size).fill(1);
 
-/** The longest that a 1 ms timer was kept waiting. */
-async function longestHoldMs(work: () => Promise<unknown>): Promise<number> {
-  let [last, longest] = [performance.now(), 0];
-  const note = (): void => {
-    longest = Math.max(longest, performance.now() - last);
-    last = performance.now();
-  };
-  const timer = setInterval(note, 1);
+/** The longest that a 1 ms timer was kept waiting. The promise exempts garbage collection, which can be left out. */
+async function longestHoldMs(work: () => Promise<unknown>, countsCollection: boolean): Promise<number> {
+  const pauses: PerformanceEntry[] = [];
+  const observer = new PerformanceObserver((list) => pauses.push(...list.getEntries()));
+  if (!countsCollection) observer.observe({ entryTypes: ['gc'] });
+  const ticks = [performance.now()];
+  const timer = setInterval(() => ticks.push(performance.now()), 1);
   await work();
-  note();
+  ticks.push(performance.now());
   clearInterval(timer);
-  return longest;
+  await sleep(10);
+  const holds = ticks.slice(1).map((end, at) => {
+    const within = pauses.filter(({ startTime }) => startTime >= ticks[at] && startTime < end);
+    return within.reduce((ms, { duration }) => ms - duration, end - ticks[at]);
+  });
+  return Math.max(...holds);
 }
 
 async function firstResultMs(size: number, op: 'add' | 'matmul'): Promise<number> {
@@ -40,17 +44,18 @@ async function firstResultMs(size: number, op: 'add' | 'matmul'): Promise<number
   return performance.now() - start;
 }
 
-async function holdDuringProductMs(warmUps: number): Promise<number> {
+async function holdDuringProductMs(warmUps: number, countsCollection = true): Promise<number> {
   const { tensor } = await load();
   const x = tensor(ones(2048), [2048, 2048]);
   for (let call = 0; call < warmUps; call++) await x.matmul(x).data();
-  return longestHoldMs(() => x.matmul(x).data());
+  return longestHoldMs(() => x.matmul(x).data(), countsCollection);
 }
 
 const MEASURES: Record<string, () => Promise<number>> = {
   'import to first add, ms': () => firstResultMs(2, 'add'),
   'import to first 64×64 product, ms': () => firstResultMs(64, 'matmul'),
   'longest hold, first 2048 product, ms': () => holdDuringProductMs(0),
+  'longest hold, first 2048 product, less garbage collection, ms': () => holdDuringProductMs(0, false),
   'longest hold, later 2048 product, ms': () => holdDuringProductMs(1),
   async 'peak memory of a 3072 product over its three tensors, MB'() {
     const { ones: filled, ready } = await load();
@@ -83,7 +88,9 @@ if (options.child) {
     const figures = Array.from({ length: /import|hold/.test(name) ? 7 : 1 }, () => {
       const cache = mkdtempSync(join(tmpdir(), 'ridgepoint-promises-'));
       const env = { ...process.env, RIDGEPOINT_CACHE_DIR: cache, RIDGEPOINT_DEVICES: options.devices };
-      const output = execFileSync(process.execPath, [...process.execArgv, process.argv[1], '--child', name], { env });
+      // Steps of incremental marking are reported nowhere, so they could not be left out.
+      const flags = [...process.execArgv, ...(name.includes('less garbage') ? ['--no-incremental-marking'] : [])];
+      const output = execFileSync(process.execPath, [...flags, process.argv[1], '--child', name], { env });
       rmSync(cache, { recursive: true });
       return Number(output);
     });

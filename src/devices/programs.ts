@@ -11,6 +11,8 @@ export interface Compiler<Code> {
   compile(kernel: Kernel): Awaitable<Code>;
   /** Set where compiling takes turns on the event loop, so that starting several at once would only lengthen each turn. */
   readonly serial?: boolean;
+  /** Waited for before a kernel is built, which cannot be paused and is slow until its builder has warmed up. */
+  beforeBuilding?(): Awaitable<void>;
   /** Runs from a finalizer, once neither the cache nor any `CompiledLaunch` can reach the code. It must not throw. */
   free?(code: Code): void;
 }
@@ -86,7 +88,8 @@ export class ProgramCache<Code> {
 
   #build(source: Pick<Launch, 'key' | 'build'>): Awaitable<CompiledKernel<Code>> {
     const { key } = source;
-    const compiled = andThen(this.#compiler.compile(source.build()), (code) => {
+    const emitted = andThen(this.#compiler.beforeBuilding?.(), () => this.#compiler.compile(source.build()));
+    const compiled = andThen(emitted, (code) => {
       const kernel = { code };
       if (this.#compiler.free) unreachable.register(kernel, { compiler: this.#compiler, state: this.#state, code });
       return kernel;

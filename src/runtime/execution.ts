@@ -190,7 +190,8 @@ export class Execution {
       starting: () => this.#engine.noteLaunch(binding, scalars, this.#request.isTimed),
     };
     const checked = planned.indexed && checkIndices(memory, planned, inputs);
-    return andThen(checked, () =>
+    // Planning may have used up the slice, and the start of compiling cannot be paused.
+    return andThen(routine ? checked : andThen(checked, pace), () =>
       andThen(binding.compile(), (compiled) => launch(memory, launching, compiled, output, direct)),
     );
   }

@@ -2,6 +2,7 @@
  * Keeps knowledge between processes. To save, a process merges every snapshot in the store, adds the result as a new
  * one, and only then removes those that it merged. Whoever dies or races, nothing is removed that is not also elsewhere.
  */
+import { nextTurn } from '../core/pacing.ts';
 import type { CacheStore } from '../devices/platform.ts';
 import type { Knowledge } from './knowledge.ts';
 
@@ -51,7 +52,10 @@ export class Cache {
       this.#merged.add(name);
       const { mergeRecords, readSnapshot } = await import('./snapshot.ts');
       try {
-        mergeRecords(this.#knowledge, readSnapshot(text));
+        await nextTurn();
+        const records = readSnapshot(text);
+        await nextTurn();
+        mergeRecords(this.#knowledge, records);
       } catch {
         // Corrupt or foreign. The next save removes it.
       }

@@ -1,7 +1,7 @@
 /** The `cpu` device: kernels of the CPU family as x86-64 code, run in place on host memory. */
 import { totalmem } from 'node:os';
 import { bytesOf, type HostBuffer } from '../../core/host-buffer.ts';
-import { type Awaitable, andThen, runToEnd } from '../../core/pacing.ts';
+import { type Awaitable, andThen, nextTurn, runToEnd } from '../../core/pacing.ts';
 import { emitX86InSteps, X86_DIALECT } from '../../emit/x86/emit.ts';
 import type { Step } from '../../graph/step.ts';
 import { cpuRecipes } from '../../kernels/cpu/recipes.ts';
@@ -44,7 +44,7 @@ export class CpuDevice implements Device<HostBuffer, HostRoutine> {
       threads,
     };
     const pool = new ThreadPool(system, threads);
-    this.#programs = cacheOfNativeCode(system, vectorBytes, inSlices);
+    this.#programs = cacheOfNativeCode(system, vectorBytes, inSlices, nextTurn);
     this.#copies = cacheOfNativeCode(system, vectorBytes, runToEnd);
     this.#runner = new Runner(pool);
     this.#release = closerOf(this, [this.#runner, pool]);
@@ -126,11 +126,13 @@ function cacheOfNativeCode(
   system: System,
   vectorBytes: 32 | 64,
   drive: (emission: Generator<void, Uint8Array>) => Awaitable<Uint8Array>,
+  beforeBuilding?: () => Promise<void>,
 ): ProgramCache<NativeCode> {
   const target = { vectorBytes, convention: HOST_CONVENTION };
   return new ProgramCache({
     compile: (kernel) => andThen(drive(emitX86InSteps(kernel, target)), (code) => placeCode(system, code)),
     serial: true,
+    beforeBuilding,
     free: (code) => freeCode(system, code),
   });
 }
