@@ -1,8 +1,15 @@
 /** What a pending node computes. Everything that users call is composed from these. */
 import type { Layout } from '../core/layout.ts';
+import type { Shape } from '../core/shape.ts';
 import { ELEMENTWISE, type ElementwiseOp } from '../ops/elementwise.ts';
 import type { Window } from '../ops/window.ts';
 import type { ReduceOp, Step } from './step.ts';
+
+/** The axis that indices pick from, as the user sees it. */
+export interface Indexed {
+  readonly shape: Shape;
+  readonly axis: number;
+}
 
 type Attributes =
   /** Its values exist. */
@@ -24,8 +31,8 @@ type Attributes =
   | { readonly kind: 'matmul' }
   | { readonly kind: 'conv'; readonly window: Window; readonly groups: number }
   | { readonly kind: 'pool'; readonly op: 'max' | 'sum'; readonly window: Window }
-  /** `trusted` indices were computed to be in range, so nothing has to read them back to check. */
-  | { readonly kind: 'take'; readonly axis: number; readonly trusted: boolean }
+  /** Indices that were computed to be in range are not `checked`, so nothing has to read them back. */
+  | { readonly kind: 'take'; readonly axis: number; readonly checked: Indexed | false }
   /** Positions along the last axis. */
   | { readonly kind: 'topK'; readonly largest: boolean }
   /** A step that was planned elsewhere. It is a whole graph, over stored inputs and then scalars. */

@@ -1,10 +1,11 @@
 /** A plan is the steps that compute one structure of graph. Buffers are named by the positions of their nodes. */
 import { BYTES } from '../core/dtype.ts';
-import { type Shape, sizeOf } from '../core/shape.ts';
+import { sizeOf } from '../core/shape.ts';
 import { findAttentions, repaysFusing } from './attention.ts';
 import { cropForPools } from './crop.ts';
 import { Fuser, type Fusion, type Group } from './fuse.ts';
 import { bufferOwner, type Lowered, lower, stepInputOf } from './lower.ts';
+import type { Indexed } from './operation.ts';
 import { operandsOf, type Precision, type Step } from './step.ts';
 import type { Sketch } from './trace.ts';
 
@@ -14,7 +15,7 @@ export interface PlannedStep extends Lowered {
   readonly ops: readonly string[];
   readonly pin: string | undefined;
   /** A `take` whose indices have to be checked against this axis before it runs. */
-  readonly indexed: { readonly shape: Shape; readonly axis: number } | undefined;
+  readonly indexed: Indexed | undefined;
   /** For a part of a step. Neighbours that work on the same part have the same object. */
   readonly share?: { readonly index: number; readonly ways: number };
 }
@@ -112,12 +113,9 @@ export function* makePlan(traced: readonly Sketch[], precision: Precision): Gene
   const steps: PlannedStep[] = [];
   const readers = sketches.map(() => 0);
   for (const group of groups.reverse()) {
-    const { operation, inputs } = sketches[group.node];
+    const { operation } = sketches[group.node];
     const lowered = lower(group, sketches, precision);
-    const indexed =
-      operation.kind === 'take' && !operation.trusted
-        ? { shape: sketches[inputs[0]].shape, axis: operation.axis }
-        : undefined;
+    const indexed = (operation.kind === 'take' && operation.checked) || undefined;
     steps.push({ ...lowered, output: group.node, ops: namesOf(group, sketches), pin: group.pin, indexed });
     for (const input of lowered.inputs) readers[input]++;
     yield;

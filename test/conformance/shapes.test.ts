@@ -84,6 +84,15 @@ await onEveryDevice((device) => {
       },
     ));
 
+  it('takes a few slices of a permuted view, and names that view when an index is out of range', async () => {
+    for (const picked of [[], [2], [2, 1]]) {
+      await device.check([sample([9, 10, 11]), indicesInto(9, picked)], (x, indices) =>
+        [0, 1, 2].map((axis) => x.transpose([2, 0, 1]).take(indices, axis)),
+      );
+    }
+    await expect(device.runtime.ones([3, 8]).T.take([8], 0).data()).rejects.toThrow('axis 0 of [8, 3]');
+  });
+
   it('takes many rows and many elements under each candidate', () =>
     device.checkCandidates([sample([301, 301]), indicesInto(301, [523])], (x, indices) => [
       x.take(indices, 0),

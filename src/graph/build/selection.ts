@@ -4,10 +4,29 @@ import { ArgumentError, DTypeError, IndexError } from '../../core/errors.ts';
 import { contiguous } from '../../core/layout.ts';
 import { checkAxis, checkShape, formatShape, sizeOf } from '../../core/shape.ts';
 import { labelled, Node } from '../node.ts';
-import { operation } from '../operation.ts';
+import { type Indexed, operation } from '../operation.ts';
 import { checkIndexable, position } from './creation.ts';
 import { binary, cast } from './elementwise.ts';
-import { swapAxes, withShape } from './views.ts';
+import { swapAxes, transpose, withShape } from './views.ts';
+
+/** Picking single elements costs about this many times as much for each as turning them does. */
+const GATHER_COST = 4;
+
+/** From a permuted view, this takes first and permutes after, so that the whole source need not be copied. */
+function takeNode(x: Node, indices: Node, axis: number, checked: Indexed | false): Node {
+  const axes = x.operation.kind === 'permute' ? x.operation.axes : undefined;
+  const cost = axes?.[axis] === x.shape.length - 1 ? GATHER_COST : 1;
+  if (!axes || sizeOf(indices.shape) * cost > x.shape[axis]) {
+    const shape = x.shape.toSpliced(axis, 1, ...indices.shape);
+    return new Node(operation({ kind: 'take', axis, checked }), [x, indices], shape, x.dtype);
+  }
+  const picked = axes[axis];
+  const order = axes.flatMap((source) => {
+    if (source === picked) return indices.shape.map((_, at) => picked + at);
+    return source < picked ? source : source + indices.shape.length - 1;
+  });
+  return transpose(takeNode(x.inputs[0], indices, picked, checked), order);
+}
 
 export function take(x: Node, indices: Node, requestedAxis: number, trusted = false): Node {
   const axis = checkAxis('take', requestedAxis, x.shape);
@@ -18,7 +37,7 @@ export function take(x: Node, indices: Node, requestedAxis: number, trusted = fa
   if (x.shape[axis] === 0 && sizeOf(shape) > 0) {
     throw new IndexError(`take: axis ${axis} of ${formatShape(x.shape)} is empty, so every index is out of range`);
   }
-  return new Node(operation({ kind: 'take', axis, trusted }), [x, cast(indices, 'i32')], shape, x.dtype);
+  return takeNode(x, cast(indices, 'i32'), axis, !trusted && { shape: x.shape, axis });
 }
 
 export function topK(x: Node, k: number, requestedAxis: number, largest: boolean): { values: Node; indices: Node } {
