@@ -53,6 +53,13 @@ describe.each(SEEDS)('clients that share tensors, seed %i', (seed) => {
     await expectNothingHeld(runtime);
   });
 
+  it('get right answers or a named error from a host with little room', async () => {
+    const runtime = start({ devices: ['cpu'], memoryLimit: 12 * LARGEST_BYTES });
+    const excuses = (error) => error.code === 'OUT_OF_MEMORY';
+    expect(await stress(runtime, { seed, actions: actions / 4, pins: [OTHER], excuses })).toBeGreaterThan(0);
+    await expectNothingHeld(runtime);
+  });
+
   it('lose only what was on a device alone, when its calls fail at random', async () => {
     const random = randomStream(seed);
     const faulty = altered(KIND, (real) => {
