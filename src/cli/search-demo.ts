@@ -17,7 +17,7 @@ const LOOP_MS = 30;
 /** The bound on an f32 product of unit vectors. */
 const TOLERANCE = 1e-5;
 
-export interface SearchResult {
+interface SearchResult {
   readonly embeddings: number;
   readonly device: string;
   /** The median, from the call to the results in JavaScript arrays. */

@@ -4,7 +4,7 @@ import type { DeviceBuffer } from '../devices/device.ts';
 import type { Stored } from '../graph/node.ts';
 import type { Block, Space } from './space.ts';
 
-export interface Copy {
+interface Copy {
   readonly block: Block;
   /** The key of a derived form; absent for the values themselves. */
   readonly form: string | undefined;

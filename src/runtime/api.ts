@@ -2,14 +2,13 @@
 
 import { checkOptionTypes } from '../core/arguments.ts';
 import { paced } from '../core/pacing.ts';
-import type { Platform } from '../devices/platform.ts';
 import type { Crossover } from '../dispatch/crossovers.ts';
 import type { SuiteName } from '../graph/suite.ts';
 import type { Analysis, AnalyzeOptions } from './analysis.ts';
 import { type TensorFunctions, tensorFunctions } from './functions.ts';
 import { Handle } from './handle.ts';
-import type { OptionChanges, Options } from './options.ts';
-import { Runtime } from './runtime.ts';
+import type { OptionChanges } from './options.ts';
+import type { Runtime } from './runtime.ts';
 import { scope } from './scope.ts';
 import type { Tensor } from './tensor.ts';
 import { type TuningFunctions, tuningFunctions } from './tuning.ts';
@@ -51,8 +50,4 @@ export function runtimeFunctions(runtime: Runtime): RuntimeFunctions {
     scope,
     close: () => engine.close(),
   };
-}
-
-export function createRuntimeOn(platform: Platform, options: Options = {}): RuntimeFunctions {
-  return runtimeFunctions(new Runtime(platform, {}, options));
 }

@@ -13,7 +13,7 @@ import type { Storage } from '../memory/storage.ts';
 import { transferMs } from '../tune/profile.ts';
 import type { Station } from '../tune/station.ts';
 
-export interface Launching {
+interface Launching {
   readonly station: Station;
   readonly inputs: readonly Storage[];
   readonly scalars: readonly number[];

@@ -25,6 +25,6 @@ export type Promoted<A extends DType, B extends DType> = A extends DType
 export type Floated<D extends DType> = D extends Float ? D : 'f32';
 export type Summed<D extends DType> = D extends Float ? D : 'i32';
 /** Whether an integer dtype can hold a number is known only when the program runs. */
-export type WithNumber<D extends DType> = D extends Float ? D : (D extends 'bool' ? 'i32' : D) | 'f32';
+type WithNumber<D extends DType> = D extends Float ? D : (D extends 'bool' ? 'i32' : D) | 'f32';
 /** With a tensor of dtype `E`, or with a number where `E` is `never`. */
 export type Combined<D extends DType, E extends DType> = [E] extends [never] ? WithNumber<D> : Promoted<D, E>;

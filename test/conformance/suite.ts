@@ -4,9 +4,9 @@ import { afterAll, describe, it } from 'vitest';
 import { DeviceUnavailableError } from '../../src/core/errors.ts';
 import type { Device } from '../../src/devices/device.ts';
 import { nodePlatform } from '../../src/node-platform.ts';
-import { createRuntimeOn } from '../../src/runtime/api.ts';
 import { guarded } from '../devices/cpu/guard-pages.ts';
 import { oracle } from '../oracle/reference.ts';
+import { createRuntimeOn } from '../runtime/on-platform.ts';
 import { probe } from './probe.ts';
 import { EFFORT, NAMED_DEVICES, SEED } from './settings.ts';
 

@@ -10,7 +10,7 @@ import { describeRefusedType, ELEMENT_TYPES, type Span, type TensorProto } from 
 /** Varints decoded between turns of the event loop. */
 const VARINTS_PER_PIECE = 2 ** 13;
 
-export type OpenExternal = (location: string) => Promise<ByteSource>;
+type OpenExternal = (location: string) => Promise<ByteSource>;
 
 function joinSpans(source: ByteSource, spans: readonly Span[]): ByteReader {
   let remaining = spans.reduce((total, { start, end }) => total + end - start, 0);

@@ -4,10 +4,10 @@ import { openCpuDevice } from '../../../src/devices/cpu/open.ts';
 import { loadKoffi } from '../../../src/devices/cpu/system.ts';
 import { preload } from '../../../src/devices/library.ts';
 import { nodePlatform } from '../../../src/node-platform.ts';
-import { createRuntimeOn } from '../../../src/runtime/api.ts';
 import { sample } from '../../conformance/inputs.ts';
 import { probe } from '../../conformance/probe.ts';
 import { canRun } from '../../emit/x86/native.ts';
+import { createRuntimeOn } from '../../runtime/on-platform.ts';
 
 const OPENBLAS = 'libopenblas.so.0';
 const isPresent = canRun(32) && (await preload(loadKoffi(), OPENBLAS));

@@ -2,7 +2,7 @@ import { afterEach, expect, it } from 'vitest';
 import { OutOfMemoryError } from '../../../src/core/errors.ts';
 import { openWasm } from '../../../src/devices/wasm/open.ts';
 import { nodePlatform } from '../../../src/node-platform.ts';
-import { createRuntimeOn } from '../../../src/runtime/api.ts';
+import { createRuntimeOn } from '../../runtime/on-platform.ts';
 
 const GIB = 2 ** 30;
 const closers = [];

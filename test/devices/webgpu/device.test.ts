@@ -4,7 +4,7 @@ import { describe, expect, it, onTestFinished } from 'vitest';
 import { DataLostError, DeviceLostError } from '../../../src/core/errors.ts';
 import { openOnLink } from '../../../src/devices/webgpu/adapters.ts';
 import { nodePlatform } from '../../../src/node-platform.ts';
-import { createRuntimeOn } from '../../../src/runtime/api.ts';
+import { createRuntimeOn } from '../../runtime/on-platform.ts';
 import { openLink, unavailable } from './dawn.ts';
 
 /** Runs a module that imports the built package. */

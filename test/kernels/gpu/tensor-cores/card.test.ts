@@ -3,10 +3,10 @@ import { afterAll, describe, expect, it } from 'vitest';
 import { DeviceUnavailableError } from '../../../../src/core/errors.ts';
 import { candidateName } from '../../../../src/kernels/program.ts';
 import { nodePlatform } from '../../../../src/node-platform.ts';
-import { createRuntimeOn } from '../../../../src/runtime/api.ts';
 import { sample } from '../../../conformance/inputs.ts';
 import { probe } from '../../../conformance/probe.ts';
 import { oracle } from '../../../oracle/reference.ts';
+import { createRuntimeOn } from '../../../runtime/on-platform.ts';
 
 const [card] = await nodePlatform.backends.cuda({}).catch((error) => {
   if (error instanceof DeviceUnavailableError) return [];
