@@ -1,12 +1,10 @@
 import { describe, expect, it, onTestFinished } from 'vitest';
 import { createRuntime } from '../../src/node.ts';
-import { nodePlatform } from '../../src/node-platform.ts';
 import { openNodeSensors } from '../../src/sensors/node.ts';
-import { defaultLimits } from '../../src/worker/limits.ts';
 import { serve } from '../../src/worker/service.ts';
-import { Worker } from '../../src/worker/worker.ts';
 import { ARM_BOARD, plant } from '../sensors/trees.ts';
-import { hasNatsServer, startServer } from '../worker/cluster.ts';
+import { makeWorker } from '../worker/cluster.ts';
+import { hasNatsServer, startServer } from '../worker/processes.ts';
 
 describe.skipIf(!hasNatsServer || process.platform !== 'linux')('with a worker (needs nats-server)', () => {
   it("gives the link and the worker's heat, or why there is none", async () => {
@@ -14,8 +12,7 @@ describe.skipIf(!hasNatsServer || process.platform !== 'linux')('with a worker (
     const remote = { servers: server.url };
     const api = createRuntime({ remote, devices: ['remote'] });
     const { root } = plant({ ...ARM_BOARD, 'sys/class/thermal/thermal_zone0/temp': 79_500 });
-    const settings = { devices: ['cpu'], threads: 1, tuning: 'off', cacheDir: process.env.RIDGEPOINT_CACHE_DIR };
-    const worker = new Worker(nodePlatform, settings, defaultLimits(), () => openNodeSensors(root));
+    const worker = makeWorker({ sensors: () => openNodeSensors(root) });
     onTestFinished(async () => {
       await api.close();
       await worker.stop();

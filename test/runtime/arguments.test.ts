@@ -30,7 +30,7 @@ describe('bad input', () => {
     [(r) => r.ones([1, 2, 2]).maxPool2d(2, 1), 'ARGUMENT', /maxPool2d: expected an object/],
     [(r) => r.randn([2], 42), 'ARGUMENT', /randn: expected an object of options, not 42/],
     [(r) => r.configure({ threads: 1n }), 'ARGUMENT', /threads must be .* not 1n/],
-    [(r) => r.configure({ remote: { servers: 'x', token: () => '' } }), 'ARGUMENT', /remote must be plain data/],
+    [(r) => r.configure({ remote: { servers: 'x', token: () => '' } }), 'ARGUMENT', /remote must be \{ servers/],
     [(r) => r.ones([2]).to('gpu'), 'ARGUMENT', /"gpu" is no device/],
     [(r) => r.configure({ device: 'cpu' }), 'ARGUMENT', /unknown option device/],
     [(r) => r.configure({ threads: 0 }), 'ARGUMENT', /threads must be/],
