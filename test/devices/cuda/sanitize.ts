@@ -5,11 +5,11 @@
  */
 import { BYTES } from '../../../src/core/dtype.ts';
 import { runToEnd } from '../../../src/core/pacing.ts';
+import { fillSpecimen } from '../../../src/devices/specimens.ts';
 import { candidateName } from '../../../src/kernels/program.ts';
 import { nodePlatform } from '../../../src/node-platform.ts';
 import { runtimeFunctions } from '../../../src/runtime/api.ts';
 import { Runtime } from '../../../src/runtime/runtime.ts';
-import { fillSpecimen } from '../../../src/tune/specimens.ts';
 
 const runtime = new Runtime(nodePlatform, {}, { devices: [process.argv[2] ?? 'cuda'], tuning: 'off' });
 const api = runtimeFunctions(runtime);
