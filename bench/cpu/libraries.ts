@@ -14,6 +14,18 @@ export interface Runner {
 
 export type Library = (work: Case, data: Float32Array[]) => Runner | undefined | Promise<Runner | undefined>;
 
+async function fastestOf(ways: Runner['run'][]): Promise<Runner['run']> {
+  const times: number[] = [];
+  for (const way of ways) {
+    await way();
+    const start = performance.now();
+    let calls = 0;
+    for (; performance.now() - start < 50; calls++) await way();
+    times.push((performance.now() - start) / calls);
+  }
+  return ways[times.indexOf(Math.min(...times))];
+}
+
 async function ridgepoint(device: string): Promise<Library> {
   const { configure, tensor } = await import('../../dist/node.js');
   configure({ devices: [device] });
@@ -38,7 +50,7 @@ async function onnxruntime(name: string): Promise<Library> {
   process.env.ORT_DISABLE_TELEMETRY = '1';
   const { InferenceSession, Tensor, env } = await import(name);
   env.wasm.numThreads = availableParallelism();
-  return async ({ op, shapes, varying = 0 }, data) => {
+  const prepare = async ({ op, shapes, varying = 0 }: Case, data: Float32Array[]): Promise<Runner> => {
     const model = new ModelWriter(20);
     const [x, y, bias] = shapes.map((shape, at) =>
       at === varying
@@ -60,6 +72,23 @@ async function onnxruntime(name: string): Promise<Library> {
     const session = await InferenceSession.create(model.bytes());
     const feed = { input: new Tensor(data[varying], shapes[varying]) };
     return { run: async () => (await session.run(feed)).output.data, free: () => session.release() };
+  };
+  return async (work, data) => {
+    const runners = [await prepare(work, data)];
+    // Only a right-hand weight is packed ahead, so a matrix by a vector is also tried as the vector by its transpose.
+    if (work.varying === 1) {
+      const turned: Case = {
+        ...work,
+        op: 'matmulT',
+        shapes: [work.shapes[1].toReversed(), work.shapes[0]],
+        varying: 0,
+      };
+      runners.push(await prepare(turned, data.toReversed()));
+    }
+    return {
+      run: await fastestOf(runners.map(({ run }) => run)),
+      free: () => Promise.all(runners.map(({ free }) => free())),
+    };
   };
 }
 
@@ -86,15 +115,7 @@ async function jaxJs(): Promise<Library> {
     const ways = [functions[op], jax.jit(functions[op])].map(
       (way) => () => way(...inputs.map((input) => input.ref)).data(),
     );
-    const times: number[] = [];
-    for (const way of ways) {
-      await way();
-      const start = performance.now();
-      let calls = 0;
-      for (; performance.now() - start < 20; calls++) await way();
-      times.push((performance.now() - start) / calls);
-    }
-    return { run: ways[times[1] < times[0] ? 1 : 0], free: () => inputs.map((input) => input.dispose()) };
+    return { run: await fastestOf(ways), free: () => inputs.map((input) => input.dispose()) };
   };
 }
 
@@ -104,6 +125,13 @@ async function tfjs(): Promise<Library> {
   await tf.setBackend('wasm');
   tf.enableProdMode();
   const gelu = (x) => tf.mul(tf.mul(x, 0.5), tf.add(tf.erf(tf.mul(x, Math.SQRT1_2)), 1));
+  // `tidy` searches what it returns for tensors, which would visit every element of an array.
+  const read = (make): Float32Array => {
+    const result = tf.tidy(make);
+    const values = result.dataSync();
+    result.dispose();
+    return values;
+  };
   return ({ op, shapes }, data) => {
     const given = data.map((values, at) => tf.tensor(values, [...shapes[at]]));
     const prepared = {
@@ -123,8 +151,8 @@ async function tfjs(): Promise<Library> {
       dense: () => gelu(tf.fused.matMul({ a: x, b: y, bias })),
     }[op];
     return {
-      run: () => tf.tidy(() => compute().dataSync()),
-      runInOrder: op === 'conv' ? () => tf.tidy(() => tf.transpose(compute(), [0, 3, 1, 2]).dataSync()) : undefined,
+      run: () => read(compute),
+      runInOrder: op === 'conv' ? () => read(() => tf.transpose(compute(), [0, 3, 1, 2])) : undefined,
       free: () => tf.dispose([...given, x, y]),
     };
   };
