@@ -7,7 +7,7 @@ import type { Step } from '../graph/step.ts';
 import type { Job } from '../tune/binding.ts';
 import { workloadOf } from '../tune/workload.ts';
 import { type Agenda, agendaOf } from './decision.ts';
-import { NO_ROOM, type Offer, type Situation } from './offers.ts';
+import { chipOf, NO_ROOM, type Offer, type Situation } from './offers.ts';
 
 const DIRECTIONS: readonly Direction[] = ['rows', 'columns'];
 /** Parts compete for the host's thread and memory, which no prediction counts, so they have to be this much faster. */
@@ -27,12 +27,12 @@ const sum = (values: readonly number[]): number => values.reduce((total, value) 
 
 /** How many chips could share the work with a gain, judged by computing alone. */
 function sharersOf({ plan, offers, takers }: Situation): number {
-  const wholeMs = new Map<string, number>();
+  const wholeMs = new Map<number, number>();
   offers.forEach(({ seat, quotes, handicap }, index) => {
     const mayTake = (step: number): boolean =>
       takers[step].includes(index) || (quotes[step].refusal === NO_ROOM && plan.steps[step].pin === undefined);
     if (!seat || !quotes.some((_, step) => mayTake(step))) return;
-    const { chip } = seat.device.info;
+    const chip = chipOf(offers, index);
     wholeMs.set(chip, Math.min(wholeMs.get(chip) ?? Infinity, handicap * sum(quotes.map(({ ms }) => ms))));
   });
   const bestMs = Math.min(...wholeMs.values());

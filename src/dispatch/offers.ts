@@ -144,6 +144,12 @@ export interface Situation {
 
 const isHost = ({ seat }: Offer): boolean => seat?.device.info.chip === 'host';
 
+/** The first offer on the same chip. */
+export function chipOf(offers: readonly Offer[], index: number): number {
+  const info = offers[index].seat?.device.info;
+  return info ? offers.findIndex(({ seat }) => seat && shareChip(seat.device.info, info)) : index;
+}
+
 /** Whether moving it once would serve later evaluations too. */
 export function isLasting({ uses, isComputed }: Storage): boolean {
   return uses > 0 || isComputed;
@@ -161,9 +167,7 @@ export function problemOf(
   const coreWatts = host ? (host.power.busyWatts - host.power.idleWatts) / cores : 0;
   const sites = offers.map(
     ({ seat, profile }, index): Site => ({
-      chip: seat
-        ? offers.findIndex((other) => other.seat && shareChip(other.seat.device.info, seat.device.info))
-        : index,
+      chip: chipOf(offers, index),
       memory: seat && !seat.space.device ? HOST_MEMORY : 2 << index,
       waitMs: seat ? seat.queuedMs + seat.contentionMs : inTheLongRun ? 0 : profile.openMs,
       finishMs: profile.finishMs,
