@@ -11,7 +11,7 @@ export interface OperationOptions {
   readonly groups?: number;
 }
 
-export interface Operation {
+interface Operation {
   /** Their names, for messages. Those in brackets may be left out. */
   readonly operands: readonly string[];
   /** The options that it heeds. */

@@ -1,7 +1,7 @@
 /** How every command prints. Data goes to stdout; progress and errors go to stderr. */
 import Table from 'cli-table3';
 
-export type Cell = string | number;
+type Cell = string | number;
 
 const ERASE_LINE = '\r\x1b[K';
 let showsProgress = false;

@@ -13,7 +13,7 @@ export interface WorkloadOptions extends OperationOptions {
   readonly dim?: ReadonlyMap<string, number>;
 }
 
-export interface Workload {
+interface Workload {
   /** The words that named it. */
   readonly label: string;
   /** Builds the work anew on the same inputs, and computes nothing. A lone result is called `result`. */

@@ -21,7 +21,7 @@ export interface Call {
 }
 
 /** The first status that was not zero, and the position of the call that gave it. */
-export interface Outcome {
+interface Outcome {
   readonly status: number;
   readonly position: number;
 }

@@ -24,7 +24,7 @@ export interface DeviceEvent {
   readonly retryMs: number | null;
 }
 
-export interface FleetHooks {
+interface FleetHooks {
   report(event: DeviceEvent): void;
   /** New seats have joined. */
   seated(): void;

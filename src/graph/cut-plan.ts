@@ -6,7 +6,7 @@ import { BYTES } from '../core/dtype.ts';
 import { type Cut, cutOf, type Direction } from './cut.ts';
 import type { Part, Plan, PlannedStep, Region } from './plan.ts';
 
-export interface Cutting {
+interface Cutting {
   readonly direction: Direction;
   readonly ways: number;
   /** The steps to cut where they can be. Others only follow. */

@@ -30,7 +30,7 @@ export function evaluateTerm(
 }
 
 /** The formula without its strides and offsets, as part of a kernel's key. */
-export function formulaKey(formula: Formula): string {
+function formulaKey(formula: Formula): string {
   const describe = (term: Term): string => {
     if ('op' in term) return `${term.op}(${term.args.join()})`;
     if (term.kind === 'load') return `in${term.input}`;

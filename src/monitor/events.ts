@@ -33,8 +33,7 @@ export interface RuntimeEvent {
   readonly retryMs: number | null;
 }
 
-export type Occurrence = Pick<RuntimeEvent, 'type' | 'device' | 'reason'> &
-  Partial<Pick<RuntimeEvent, 'action' | 'retryMs'>>;
+type Occurrence = Pick<RuntimeEvent, 'type' | 'device' | 'reason'> & Partial<Pick<RuntimeEvent, 'action' | 'retryMs'>>;
 
 export const EVENTS_KEPT = 1000;
 

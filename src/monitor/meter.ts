@@ -6,7 +6,7 @@
  */
 import { Samples } from '../tune/samples.ts';
 
-export interface Interval {
+interface Interval {
   readonly ms: number;
   readonly joules: number;
   /** The share of it in which this runtime kept the chip busy, that weighted by effort, and the share of anyone. */

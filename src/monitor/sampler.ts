@@ -18,9 +18,9 @@ export interface SensorSample {
 }
 
 /** More often would notice heat sooner, and take more from the work. */
-export const INTERVAL_MS = 500;
+const INTERVAL_MS = 500;
 /** Sampling outlasts the work by this much, which is when idle power is learned. */
-export const LINGER_MS = 2500;
+const LINGER_MS = 2500;
 /** The kernel counts time in ticks of 10 ms, and cards count energy in steps of 100 ms. */
 const SHORTEST_SPAN_MS = 100;
 /** A rate over a longer span would not describe the present. */

@@ -19,7 +19,7 @@ export function fitsHost(shape: Shape): boolean {
 }
 
 /** ONNX's conversion: integers wrap, and floats truncate towards zero. A half must already be representable. */
-export function toElement(value: Element | boolean, type: StoredType): Element {
+function toElement(value: Element | boolean, type: StoredType): Element {
   if (type === 'bool') return Number(value) === 0 ? 0n : 1n;
   if (isFloat(dtypeOf(type))) return type === 'f32' ? Math.fround(Number(value)) : Number(value);
   const whole = typeof value === 'number' ? BigInt(Number.isFinite(value) ? Math.trunc(value) : 0) : BigInt(value);

@@ -34,7 +34,7 @@ const unraced = (): Standings => ({
   updatedAt: 0,
 });
 
-export interface Identity {
+interface Identity {
   readonly kind: DeviceKind;
   readonly name: string;
   readonly driver: string;

@@ -27,7 +27,7 @@ export interface Prediction {
   readonly basis: 'history' | 'regression' | 'roofline' | 'estimate';
 }
 
-export const MAX_OBSERVATIONS_PER_KIND = 192;
+const MAX_OBSERVATIONS_PER_KIND = 192;
 export const ERRORS_KEPT = 100;
 /** Distances are squared doublings of the sizes. A different kernel or layout counts as this far away. */
 const OTHER_FAMILY_DISTANCE = 6;

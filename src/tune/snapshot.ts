@@ -72,7 +72,7 @@ const ENVELOPE = v.object({
   devices: v.unknown(),
 });
 
-export type DeviceRecord = v.InferOutput<typeof DEVICE>;
+type DeviceRecord = v.InferOutput<typeof DEVICE>;
 
 const brief = (value: number): number => Number(value.toPrecision(4));
 

@@ -19,7 +19,7 @@ export interface TuningOptions {
   readonly deterministic?: boolean;
 }
 
-export interface TunerHooks {
+interface TunerHooks {
   /** A kernel or a profile changed, so earlier decisions may be out of date. */
   changed(): void;
   lost(station: Station, error: DeviceLostError): void;

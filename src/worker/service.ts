@@ -25,7 +25,7 @@ const RECONNECT_MS = 250;
 const HEARTBEAT_MS = 5000;
 const NAME_CHECK_MS = 1000;
 
-export interface Serving {
+interface Serving {
   readonly offer: Offer;
   /** Settles once it has stopped, and rejects if the server ended it. */
   readonly stopped: Promise<void>;

@@ -15,7 +15,7 @@ export interface Processor {
 }
 
 /** Runs CPUID or XGETBV with these values in eax and ecx, and gives eax, ebx, ecx and edx. */
-export type Query = (instruction: 'cpuid' | 'xgetbv', eax: number, ecx: number) => readonly number[];
+type Query = (instruction: 'cpuid' | 'xgetbv', eax: number, ecx: number) => readonly number[];
 
 export const AVX2_FEATURES = ['avx', 'avx2', 'fma', 'f16c', 'bmi2'] as const;
 const AVX512_FEATURES = ['avx512f', 'avx512dq', 'avx512bw', 'avx512vl'] as const;

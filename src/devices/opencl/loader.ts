@@ -46,7 +46,7 @@ const CREATORS = {
   clCreateKernel: 'uintptr_t, str',
 } as const;
 
-export type OpenclFunction = keyof typeof FUNCTIONS;
+type OpenclFunction = keyof typeof FUNCTIONS;
 type Creator = keyof typeof CREATORS;
 
 /** CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_HOST_MEMORY and CL_INVALID_BUFFER_SIZE. */

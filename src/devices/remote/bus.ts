@@ -8,7 +8,7 @@ import { connectTo, DEFAULT_TIMEOUT_MS, messageLimitOf, unreference } from './na
 import { ARRIVAL_SUBJECT } from './protocol.ts';
 
 /** `undefined` is the server's word that nobody listens on the subject. */
-export type Listener = (data: Uint8Array | undefined) => void;
+type Listener = (data: Uint8Array | undefined) => void;
 
 const NO_RESPONDERS = 503;
 

@@ -28,7 +28,7 @@ export const MAX_MESSAGE_BYTES = 2 ** 20;
 export const MAX_COMMANDS = 256;
 /** Steps that a session keeps defined, and the longest description of one. */
 export const STEP_SLOTS = 512;
-export const MAX_STEP_LENGTH = 2 ** 18;
+const MAX_STEP_LENGTH = 2 ** 18;
 const MAX_OPERANDS = 4096;
 
 const count = whole(0, Number.MAX_SAFE_INTEGER);

@@ -26,7 +26,7 @@ const VECTOR_REGISTERS = 15;
 /** Indices are signed 32-bit integers, and count bytes in a `u8` buffer. This leaves them room to overshoot. */
 const MAX_BUFFER_BYTES = 2 ** 31 - 2 ** 24;
 
-export interface WasmHost {
+interface WasmHost {
   /** The engine and its version. */
   readonly engine: string;
   readonly threads: number;
@@ -81,7 +81,7 @@ function describe({ engine, threads, spawn }: WasmHost, support: EngineSupport, 
   };
 }
 
-export class WasmDevice implements Device<WasmBuffer, HostRoutine<WasmCode>> {
+class WasmDevice implements Device<WasmBuffer, HostRoutine<WasmCode>> {
   readonly info: DeviceInfo;
   readonly #target: CpuTarget;
   readonly #heap: Heap;

@@ -22,7 +22,7 @@ const ASSUMED_UNITS: Readonly<Record<string, number>> = { nvidia: 128, amd: 64 }
 const ASSUMED_UNITS_OTHERWISE = 24;
 const ASSUMED_UNIT = { maxThreadsPerUnit: 2048, registersPerUnit: 65_536, sharedBytesPerUnit: 96 << 10 };
 
-export interface Backend {
+interface Backend {
   /** Whether the adapters are known to run on Vulkan. */
   readonly vulkan: boolean;
 }

@@ -25,7 +25,7 @@ export interface GpuBuffer extends DeviceBuffer {
   failure: string | undefined;
 }
 
-export interface Work {
+interface Work {
   readonly dispatches: readonly Dispatch[];
   readonly output: GpuBuffer;
   readonly inputs: readonly GpuBuffer[];

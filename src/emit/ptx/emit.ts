@@ -8,7 +8,7 @@ import { writeCompute } from './compute.ts';
 import { writeIntrinsic } from './intrinsics.ts';
 import { type Architecture, Writer } from './writer.ts';
 
-export interface PtxModule {
+interface PtxModule {
   readonly text: string;
   /** What a launch must ask for. */
   readonly sharedBytes: number;

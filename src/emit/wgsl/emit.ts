@@ -8,7 +8,7 @@ import { FRAGMENT_DIRECTIVES, fragmentStatement } from './fragments.ts';
 import { helpers, literal, operation, typeName } from './operations.ts';
 import { type MemoryAccess, Storage, type StorageOptions } from './storage.ts';
 
-export interface WgslOptions extends StorageOptions {
+interface WgslOptions extends StorageOptions {
   /** For each buffer, how many bindings it spans. */
   readonly windows: readonly number[];
 }

@@ -18,7 +18,7 @@ import { RegisterFile } from './register-file.ts';
 
 export const X86_DIALECT: Dialect = { indexBits: 64, fusedMultiplyAdd: true, nativeHalf: true };
 
-export interface X86Target {
+interface X86Target {
   /** 32 for AVX2 with FMA, F16C and BMI2; 64 for those and AVX-512 F, VL, BW and DQ. */
   readonly vectorBytes: 32 | 64;
   readonly convention: Convention;

@@ -4,7 +4,7 @@ import { type Convention, enterFrame, type Frame, leaveFrame } from './conventio
 import { BARE, CONDITION, type Encoding, X86 } from './encodings.ts';
 
 /** A register's number, a place in memory, or a constant. */
-export type Source = number | Memory | { readonly value: number };
+type Source = number | Memory | { readonly value: number };
 
 /** Windows lets a callee use this much of its caller's frame. */
 const SHADOW_BYTES = 32;

@@ -13,7 +13,7 @@ const WINDOW_BYTES = 2 ** 14;
 export const MAX_VARINT_BYTES = 10;
 const LENGTH_DELIMITED = 2;
 
-export interface Field extends Span {
+interface Field extends Span {
   readonly number: number;
 }
 

@@ -52,7 +52,7 @@ export interface VarianceOptions extends ReduceOptions {
   readonly ddof?: number;
 }
 
-export type Reduction = ReduceOp | 'mean' | 'norm' | 'var' | 'std';
+type Reduction = ReduceOp | 'mean' | 'norm' | 'var' | 'std';
 
 function reduceKeepingAxes(op: Reduction, x: Node, axes: readonly number[], ddof: number): Node {
   switch (op) {

@@ -55,7 +55,7 @@ function reduces(op: ReduceOp, from: DType, to: DType): boolean {
 }
 
 /** What a formula may hold besides loads, positions, scalars and elementwise maths. */
-export interface Context {
+interface Context {
   /** The dtypes that its one anchor may have. */
   readonly anchor?: readonly DType[];
   readonly mayReduce?: boolean;

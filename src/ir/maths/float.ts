@@ -8,7 +8,7 @@ import type { Value } from '../value.ts';
 
 export type ByType<T> = Readonly<Record<'f32' | 'f64', T>>;
 
-export const SIGN_BIT = 1 << 31;
+const SIGN_BIT = 1 << 31;
 /** Fraction bits in a float's leading word. */
 export const WORD_FRACTION_BITS: ByType<number> = { f32: 23, f64: 20 };
 export const EXPONENT_BIAS: ByType<number> = { f32: 127, f64: 1023 };
@@ -31,7 +31,7 @@ export function leadingWord(x: Value): Value {
 }
 
 /** The float, of the type of `like`, that has this leading word and no other bits. */
-export function fromLeadingWord(word: Value, like: Value): Value {
+function fromLeadingWord(word: Value, like: Value): Value {
   return like.type === 'f64' ? word.fromHighWord() : word.bitcast();
 }
 

@@ -26,7 +26,7 @@ export interface EpilogueSpec {
   readonly output: SiteSpec;
 }
 
-export type Epilogue = Bound<EpilogueSpec>;
+type Epilogue = Bound<EpilogueSpec>;
 
 /** The lanes at which the widest elements that a formula reads or writes fill an access. */
 export function widestLanes(formula: Formula): number {

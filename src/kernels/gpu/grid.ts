@@ -144,7 +144,7 @@ export function tileVectors(thread: Thread, lines: number, length: number, lanes
   });
 }
 
-export interface TileVector {
+interface TileVector {
   readonly major: Value;
   readonly minor: Value;
   /** How far each of those is from the thread's first vector. */

@@ -24,7 +24,7 @@ import { Domain } from './site.ts';
 import { teamSharedBytes } from './team.ts';
 import { loaderSpec, type Operand, tileBytes } from './tile-loader.ts';
 
-export interface ProductSize {
+interface ProductSize {
   readonly dtype: DType;
   readonly batch: number;
   readonly m: number;

@@ -24,7 +24,7 @@ function formulasOf(step: Step): readonly Formula[] {
 }
 
 /** The target with the narrowest indices that reach all of a step; `undefined` when it has none wide enough. */
-export function indexedFor<Target extends GpuTarget>(step: Step, target: Target): Target | undefined {
+function indexedFor<Target extends GpuTarget>(step: Step, target: Target): Target | undefined {
   let reach = step.inputs.reduce((most, { length }) => Math.max(most, length), step.output.length);
   if (step.kind === 'reduce' || step.kind === 'rows') reach = Math.max(reach, sizeOf(step.inner));
   else if (step.kind === 'matmul') reach = Math.max(reach, step.k);

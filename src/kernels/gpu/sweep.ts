@@ -34,7 +34,7 @@ export interface Slot {
 }
 
 /** Adds some slots to the running results. */
-export type Absorb = (results: readonly Partial[], slots: readonly Slot[]) => Partial[];
+type Absorb = (results: readonly Partial[], slots: readonly Slot[]) => Partial[];
 
 export class Sweep {
   readonly #team: Team;

@@ -20,7 +20,7 @@ const MAX_LANES = 4;
 /** Views smaller than this stay in the first-level cache however they are read. */
 const MIN_CROSSING_BYTES = 4096;
 
-export interface Crossing {
+interface Crossing {
   readonly axis: number;
   /** Positions in the formula of the loads that lie along it. */
   readonly terms: readonly number[];

@@ -6,7 +6,7 @@ import { SHAPE_OPERATORS } from './shapes.ts';
 import { WINDOW_OPERATORS } from './windows.ts';
 
 /** What a model may ask of an operator. */
-export type Signature = Omit<Operator, 'run'>;
+type Signature = Omit<Operator, 'run'>;
 
 const RUN_AS_WRITTEN = {
   ...ELEMENTWISE_OPERATORS,

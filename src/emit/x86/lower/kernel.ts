@@ -22,7 +22,7 @@ import {
   widthOf,
 } from './masks.ts';
 
-export interface LoweredKernel {
+interface LoweredKernel {
   readonly nodes: Node[];
   /** The block, the task and the thread. */
   readonly parameters: readonly Virtual[];

@@ -10,7 +10,7 @@ import { type Compute, formFor, type Lowering, laneBytes, sequence, sizeOf, vect
 import { comparisonOf } from './indices.ts';
 import { broadcast, highWords } from './lanes.ts';
 
-export type Relation = keyof typeof CONDITION;
+type Relation = keyof typeof CONDITION;
 
 /** Immediates of `vcmpps`: `ne` and `unordered` are true of NaN. */
 export const FLOAT_PREDICATE = { eq: 0, lt: 1, le: 2, unordered: 3, ne: 4, ordered: 7, ge: 13, gt: 14 } as const;

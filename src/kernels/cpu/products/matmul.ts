@@ -235,7 +235,7 @@ function partsFor(product: Product, way: Way, breadth: number): number {
   return Math.max(1, Math.floor(Math.min(affordable, Math.max(useful >= 4 ? useful : 1, needed))));
 }
 
-export interface ProductMethod extends Method {
+interface ProductMethod extends Method {
   /** `part` may be fewer matrices of the product, from other buffers. */
   launches(workspace: Workspace, part?: Product): Launch[];
 }

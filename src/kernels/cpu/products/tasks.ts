@@ -44,14 +44,14 @@ export function evenPart(length: number, most: number, unit = 1): number {
   return ceilDivide(units, ceilDivide(units, Math.max(1, Math.min(units, Math.floor(most / unit))))) * unit;
 }
 
-export interface BlockAxis {
+interface BlockAxis {
   readonly length: number;
   /** Blocks are a whole number of these. */
   readonly unit: number;
   readonly most: number;
 }
 
-export interface BlockChoice {
+interface BlockChoice {
   /** How many matrices there are to cut. */
   readonly copies: number;
   readonly rows: BlockAxis;

@@ -8,7 +8,7 @@ import type { Value } from '../../../ir/value.ts';
 
 export const TAPS = 3;
 
-export interface Transforms {
+interface Transforms {
   filter(taps: readonly Value[]): Value[];
   data(inputs: readonly Value[]): Value[];
   result(products: readonly Value[]): Value[];

@@ -19,7 +19,7 @@ export interface EntriesSpec {
   readonly ranks: BufferSlot;
 }
 
-export interface Entries {
+interface Entries {
   readonly keys: Memory;
   readonly ranks: Memory;
 }

@@ -23,7 +23,7 @@ export interface Halves {
 }
 
 /** A packed buffer holds the halves, line by line, and for f32 three tables of words after them. */
-export interface Packing {
+interface Packing {
   readonly pitch: number;
   /** The word at which each line's (or image's) inverse scale starts. It is 0 for a line of zeros. */
   readonly unscales: number;
