@@ -28,13 +28,3 @@ export function evaluateTerm(
   known.set(root, value);
   return value;
 }
-
-/** The formula without its strides and offsets, as part of a kernel's key. */
-function formulaKey(formula: Formula): string {
-  const describe = (term: Term): string => {
-    if ('op' in term) return `${term.op}(${term.args.join()})`;
-    if (term.kind === 'load') return `in${term.input}`;
-    return term.kind === 'scalar' ? `scalar${term.slot}` : term.kind;
-  };
-  return formula.map((term) => `${describe(term)}:${term.dtype}`).join(' ');
-}

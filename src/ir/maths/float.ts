@@ -30,11 +30,6 @@ export function leadingWord(x: Value): Value {
   return x.type === 'f64' ? x.highWord() : x.bitcast();
 }
 
-/** The float, of the type of `like`, that has this leading word and no other bits. */
-function fromLeadingWord(word: Value, like: Value): Value {
-  return like.type === 'f64' ? word.fromHighWord() : word.bitcast();
-}
-
 /** The first 12 bits of an f32 or 21 of an f64, so that the product of two such parts is exact. */
 export function upperPart(x: Value): Value {
   return x.type === 'f64' ? x.highWord().fromHighWord() : x.bitcast().and(-0x1000).bitcast();
