@@ -13,10 +13,7 @@ import { type Case, cases, type Side } from './webgpu/cases.ts';
 import { jaxJs, ridgepoint, runtime, tfjs } from './webgpu/libraries.ts';
 
 const BURST = 10;
-const MODES = ['resident', 'host to host'] as const;
-const ROUNDS = 3;
-/** A turn repeats for this long, since the first calls after another library's pay for switching the GPU over. */
-const TURN_MS = 60;
+const ROUNDS = { resident: 5, 'host to host': 3 };
 /** Of the largest output. */
 const TOLERANCE = { f32: 1e-4, f16: 5e-3 };
 
@@ -63,11 +60,7 @@ function assertClose(label: string, actual: ArrayLike<number>, expected: ArrayLi
 const peers = [await tfjs(), await jaxJs()];
 
 /** Median milliseconds of Ridgepoint and then each peer, which always computes in f32. */
-async function measure(
-  chosen: Case,
-  dtype: 'f32' | 'f16',
-  modes: readonly (typeof MODES)[number][],
-): Promise<number[][]> {
+async function measure(chosen: Case, dtype: 'f32' | 'f16', modes: (keyof typeof ROUNDS)[]): Promise<number[][]> {
   const data = chosen.shapes.map((shape, seed) => noise(sizeOf(shape), seed));
   const sides: Side[] = [];
   for (const library of [ridgepoint(dtype), ...peers]) sides.push(await library(chosen, data));
@@ -79,12 +72,10 @@ async function measure(
   const medians: number[][] = [];
   for (const mode of modes) {
     const times: number[][] = sides.map(() => []);
-    for (let round = 0; round <= ROUNDS; round++) {
+    for (let round = 0; round <= ROUNDS[mode]; round++) {
       for (const [at, side] of sides.entries()) {
-        for (const end = performance.now() + TURN_MS; performance.now() < end; ) {
-          const ms = await (mode === 'resident' ? resident(side, inputs[at]) : hostToHost(side));
-          if (round > 0) times[at].push(ms);
-        }
+        const ms = await (mode === 'resident' ? resident(side, inputs[at]) : hostToHost(side));
+        if (round > 0) times[at].push(ms);
       }
     }
     medians.push(times.map(median));
@@ -109,13 +100,14 @@ const all = cases(Number(options.shrink));
 const pattern = new RegExp(positionals[0] ?? '');
 if (pattern.test(`f16 ${all[1].name}`))
   report(`f16 ${all[1].name}`, 'resident, peers in f32', (await measure(all[1], 'f16', ['resident']))[0]);
+const modes = ['resident', 'host to host'] as const;
 const ratios: number[][] = [[], []];
 for (const chosen of all.filter(({ name }) => pattern.test(name))) {
-  const medians = await measure(chosen, 'f32', MODES);
-  for (const [at, mode] of MODES.entries()) ratios[at].push(report(chosen.name, mode, medians[at]));
+  const medians = await measure(chosen, 'f32', [...modes]);
+  for (const [at, mode] of modes.entries()) ratios[at].push(report(chosen.name, mode, medians[at]));
 }
 console.log(table.toString());
-for (const [at, mode] of MODES.entries())
+for (const [at, mode] of modes.entries())
   console.log(`geometric mean, ${mode}: ${geometricMean(ratios[at]).toFixed(2)}×`);
 console.log(`geometric mean, all: ${geometricMean(ratios.flat()).toFixed(2)}×`);
 await runtime.close();
