@@ -1,10 +1,11 @@
 /**
  * Workers over a NATS server on loopback, each in a process of its own. Rivals take turns, and times are medians.
  *
- *   npm run build && node bench/remote.ts [link] [scaling] [gpu]
+ *   npm run build && node bench/remote.ts [--cores LISTS] [link] [scaling] [gpu]
  *
  * `link` compares a resident step and transfers with bare NATS. `scaling` compares four two-core workers with one, and
- * needs Linux and ten cores. `gpu` gives a client the choice between its own `cpu` and a worker with `--gpu` (cuda).
+ * needs Linux and ten cores; `--cores '0 1'` makes it two workers of one core.
+ * `gpu` gives a client the choice between its own `cpu` and a worker with `--gpu` (cuda).
  */
 import { mkdtempSync, readFileSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
@@ -130,19 +131,25 @@ function allowedCores(): number[] {
 
 /** 4096 rows through ten layers, 71 GFLOP in all. The rows are new at each call, and the result is read back. */
 async function scaling(url: string): Promise<void> {
-  const names = ['a', 'b', 'c', 'd'];
   const cores =
     options.cores?.split(' ') ??
-    names.map((_, index) =>
+    [0, 2, 4, 6].map((first) =>
       allowedCores()
-        .slice(2 * index, 2 * index + 2)
+        .slice(first, first + 2)
         .join(),
     );
-  const args = ['--device', 'cpu', '--threads', '2'];
-  await Promise.all(names.map((name, at) => startWorkerProcess(url, name, args, ['taskset', '-c', cores[at]])));
+  // The lone worker is no member of the team, which would see its load as another client's and avoid it.
+  const names = ['alone', ...cores.map((_, at) => `team${at}`)];
+  const pinnedTo = (list: string): [string[], string[]] => [
+    ['--device', 'cpu', '--threads', String(list.split(',').length)],
+    ['taskset', '-c', list],
+  ];
+  // A worker measures itself as it starts, so it must not start beside the one whose cores it shares.
+  await startWorkerProcess(url, names[0], ...pinnedTo(cores[0]));
+  await Promise.all(cores.map((list, at) => startWorkerProcess(url, names[at + 1], ...pinnedTo(list))));
   const [rows, widths] = [4096, [256, ...new Array(9).fill(1024), 16]];
   const batch = noise(rows * widths[0], 0);
-  const clients = [names.slice(0, 1), names].map((workers) => {
+  const clients = [names.slice(0, 1), names.slice(1)].map((workers) => {
     const api = createRuntime({ devices: workers.map((name) => `remote:${name}`), remote: { servers: url } });
     const weights = widths.slice(1).map((width, layer) => {
       const values = noise(widths[layer] * width, layer + 1).map((value) => value * Math.sqrt(6 / widths[layer]));
@@ -157,16 +164,16 @@ async function scaling(url: string): Promise<void> {
     }
     return client;
   });
-  const rivals = { one: clients[0].run, four: clients[1].run };
+  const rivals = { one: clients[0].run, team: clients[1].run };
   const first = await race(rivals, 1);
   await race(rivals, 4);
-  const { one, four } = await race(rivals, 7);
+  const { one, team } = await race(rivals, 7);
   checkAgreement(clients[0].values, clients[1].values);
   console.log(
-    `first batch, with the weights' upload: one worker ${rounded(first.one)} ms, four ${rounded(first.four)} ms`,
+    `first batch, with the weights' upload: one worker ${rounded(first.one)} ms, ${cores.length} workers ${rounded(first.team)} ms`,
   );
   console.log(
-    `batch: one worker ${rounded(one)} ms, four ${rounded(four)} ms, ${rounded(one / four)}× (${clients[1].places})`,
+    `batch: one worker ${rounded(one)} ms, ${cores.length} workers ${rounded(team)} ms, ${rounded(one / team)}× (${clients[1].places})`,
   );
   for (const { api } of clients) await api.close();
 }
