@@ -73,6 +73,8 @@ export class Binding {
   #chosenFor: string | undefined | null = null;
   #compiling: Promise<void> | undefined = undefined;
   #timed = 0;
+  /** Launches begun before any timing came back. */
+  #cold = 0;
   #surprises = 0;
   #untimedMs = 0;
   #observation: Observation | undefined = undefined;
@@ -90,7 +92,14 @@ export class Binding {
 
   /** The first few launches meet cold caches and sleeping threads, so while they count, a low quantile stands in. */
   get typicalMs(): number | undefined {
-    return typicalTime(this.timings.values, this.#timed > TIMINGS_KEPT ? 0.5 : 0.25);
+    return typicalTime(this.timings.values, this.#timed > this.#cold + TIMINGS_KEPT ? 0.5 : 0.25);
+  }
+
+  /** Bad news from cold launches alone counts half. In full, it could keep a device from ever getting a warm one. */
+  get #learnedMs(): number | undefined {
+    const ms = this.typicalMs;
+    if (ms === undefined || this.#timed > this.#cold || !this.#forecastMs) return ms;
+    return Math.min(ms, Math.sqrt(ms * this.#forecastMs));
   }
 
   /** Follows the bucket's winner, and brings the expected time up to date. */
@@ -99,7 +108,7 @@ export class Binding {
     if (winner !== this.#chosenFor) this.#choose(winner);
     if (this.candidate === undefined) return;
     const { knowledge, profile } = this.station;
-    this.expectedMs = this.typicalMs ?? knowledge.model.predictMs(profile, this.job.workload, this.candidate.family);
+    this.expectedMs = this.#learnedMs ?? knowledge.model.predictMs(profile, this.job.workload, this.candidate.family);
     if (this.#observation) this.#observation.ms = this.expectedMs;
     const [threads, cores] = [this.routine?.threads, this.station.device.info.hardware.computeUnits];
     this.effort = threads && cores ? threads / cores : effortOf(profile, this.job.workload, this.expectedMs);
@@ -160,6 +169,7 @@ export class Binding {
   count(): boolean {
     const ms = this.expectedMs;
     this.runs++;
+    if (this.#timed === 0) this.#cold++;
     this.untunedMs += ms;
     this.station.launches++;
     this.charge(ms);
@@ -192,11 +202,11 @@ export class Binding {
     const hasDrifted = this.#surprises >= SURPRISES_OF_DRIFT;
     this.timings.add(ms);
     if (hasDrifted) this.timings.keepLatest(SURPRISES_OF_DRIFT);
-    if (++this.#timed > TIMINGS_KEPT && !hasDrifted) return false;
+    if (++this.#timed > this.#cold + TIMINGS_KEPT && !hasDrifted) return false;
     this.#surprises = 0;
-    const { typicalMs } = this;
-    if (typicalMs === undefined) return hasDrifted;
-    this.expectedMs = typicalMs;
+    const learnedMs = this.#learnedMs;
+    if (learnedMs === undefined) return hasDrifted;
+    this.expectedMs = learnedMs;
     this.#observation = {
       traits,
       family: this.candidate?.family ?? '',
@@ -231,6 +241,6 @@ export class Binding {
     this.candidate = candidate;
     this.routine = undefined;
     this.timings.keepLatest(0);
-    this.#timed = 0;
+    this.#timed = this.#cold = 0;
   }
 }

@@ -233,6 +233,13 @@ describe('predictions', () => {
     expect(new Set(steps.map(({ device }) => device)).size).toBe(used);
   });
 
+  it('does not give up on a device after one cold launch', async () => {
+    const { matrix, repeat, card } = await withCardInUse({ card: { gflops: 150, linkGbps: 1000 } });
+    card.coldness = 1.8;
+    const a = matrix(480);
+    expect(new Set(await repeat(6, () => a.matmul(a)))).toEqual(new Set(['cuda:0']));
+  });
+
   it('runs independent steps on two devices at once', async () => {
     const { api, matrix } = await withCardInUse({ card: { gflops: 110, linkGbps: 100 } });
     const [a, b] = [matrix(1024), matrix(1024)];

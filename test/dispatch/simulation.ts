@@ -57,10 +57,13 @@ function simulatedDevice(traits) {
     free() {},
     write: (_, source) => copy(source.byteLength),
     read: async (_, target) => copy(target.byteLength),
-    launch({ workload, family }, _buffers, _scalars, onTimed) {
+    launch(routine, _buffers, _scalars, onTimed) {
       guard();
+      const { workload, family, isWarm } = routine;
+      routine.isWarm = true;
+      const coldness = isWarm ? 1 : (traits.coldness ?? 1);
       const ideal = traits.launchMs + Math.max(workload.flops / traits.gflops, workload.bytes / traits.gbps) / 1e6;
-      const ms = ideal * (traits.kernels?.[family] ?? 1) * (1 + (traits.noise ?? 0) * random() ** 2);
+      const ms = coldness * ideal * (traits.kernels?.[family] ?? 1) * (1 + (traits.noise ?? 0) * random() ** 2);
       spend(ms);
       onTimed?.(ms);
     },
