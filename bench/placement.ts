@@ -19,7 +19,7 @@ const { values: options, positionals: filters } = parseArgs({
 });
 const WARM_UP_MS = 500;
 const TURN_MS = 100;
-const TURNS = 5;
+const TURNS = 15;
 /** Each workload's share of one interleaved round, in its best time. */
 const SHARE_MS = 10;
 
