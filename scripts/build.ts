@@ -3,7 +3,8 @@ import { execFileSync } from 'node:child_process';
 import { createHash } from 'node:crypto';
 import { readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { build, type Metafile } from 'esbuild';
+import type { Metafile } from 'esbuild';
+import { buildBundle } from './build-bundle.ts';
 import { buildForNode } from './build-node.ts';
 
 /** Cached timings are kept only while the code that generates kernels is unchanged. */
@@ -38,14 +39,13 @@ const common = {
 } as const;
 const node = await buildForNode(common);
 // With its dependencies inside, so that a page can also import it with no bundler.
-const browser = await build({
+const browser = await buildBundle('src/browser.ts', {
   ...common,
   entryPoints: { index: 'src/browser.ts' },
   outdir: 'dist/browser',
   platform: 'browser',
   target: 'es2023',
   minify: true,
-  metafile: true,
 });
-writeFileSync('dist/THIRD-PARTY-LICENSES.txt', licencesOf([node, browser.metafile]));
+writeFileSync('dist/THIRD-PARTY-LICENSES.txt', licencesOf([node, browser]));
 execFileSync(process.execPath, [join('node_modules', 'typescript', 'bin', 'tsc'), '--noCheck'], { stdio: 'inherit' });

@@ -21,7 +21,7 @@ export type { Alternative, ExplainedStep, Explanation } from './dispatch/explana
 export type { Strategy, Weights } from './dispatch/strategy.ts';
 export type { FileSource } from './files/access.ts';
 export type { LoadOptions } from './files/file-functions.ts';
-export type { FileFormat } from './formats/tensor-file.ts';
+export type { FileFormat } from './formats/names.ts';
 export type { Ridgepoint } from './library.ts';
 export type { BenchmarkOptions, BenchmarkResult } from './monitor/benchmark.ts';
 export type { DeviceDescription, PowerAdvice, PowerTarget } from './monitor/devices.ts';

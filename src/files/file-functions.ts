@@ -4,14 +4,8 @@ import type { HostTensor } from '../core/host-buffer.ts';
 import { forEachPaced } from '../core/pacing.ts';
 import { type ByteSink, type ByteSource, byteLengthOf, memorySource, naming, quote } from '../formats/bytes.ts';
 import type { FileTensor } from '../formats/elements.ts';
-import {
-  type Content,
-  FILE_FORMATS,
-  type FileFormat,
-  formatOf,
-  readTensorFile,
-  writeTensorFile,
-} from '../formats/tensor-file.ts';
+import { FILE_FORMATS, type FileFormat } from '../formats/names.ts';
+import type { Content } from '../formats/tensor-file.ts';
 import { Request } from '../runtime/request.ts';
 import type { Runtime } from '../runtime/runtime.ts';
 import { scope, unscoped } from '../runtime/scope.ts';
@@ -54,12 +48,17 @@ async function read(
     throw new ArgumentError(`${op}: maxBytes must be a number from 0, not ${String(maxBytes)}`);
   }
   const readContent = async (file: ByteSource): Promise<Content<FileTensor>> => {
+    const { formatOf, readTensorFile } = await import('../formats/tensor-file.ts');
     const format = await formatOf(file);
     if (op === 'load' && format !== 'npy') throw new FileError(`${format} holds named tensors: use loadAll()`);
     if (op === 'loadAll' && format === 'npy') throw new FileError('npy holds one tensor: use load()');
     return readTensorFile(file, format, runtime.allocateHost, maxBytes);
   };
   return withFile(op, access, source, readContent, maxBytes);
+}
+
+async function write(content: Content<HostTensor>, format: FileFormat, sink: ByteSink): Promise<void> {
+  return (await import('../formats/tensor-file.ts')).writeTensorFile(content, format, sink);
 }
 
 function adopt(runtime: Runtime, host: FileTensor): Tensor {
@@ -143,7 +142,7 @@ export function fileFunctions(runtime: Runtime, access: FileAccess): FileFunctio
       if (!isLocation(path)) throw new ArgumentError('save: the first argument must be a path or a file URL');
       const format = formatOfName(nameOf(path));
       return withHostCopies(runtime, 'save', tensors, (content) =>
-        naming(`save: ${nameOf(path)}`, () => access.replace(path, (sink) => writeTensorFile(content, format, sink))),
+        naming(`save: ${nameOf(path)}`, () => access.replace(path, (sink) => write(content, format, sink))),
       );
     },
     async toBytes(tensors: Saved, format: FileFormat): Promise<Uint8Array<ArrayBuffer>> {
@@ -151,7 +150,7 @@ export function fileFunctions(runtime: Runtime, access: FileAccess): FileFunctio
         throw new ArgumentError(`toBytes: the format must be one of ${FILE_FORMATS.join(', ')}, not ${String(format)}`);
       }
       return withHostCopies(runtime, 'toBytes', tensors, (content) =>
-        naming('toBytes', () => collect((sink) => writeTensorFile(content, format, sink))),
+        naming('toBytes', () => collect((sink) => write(content, format, sink))),
       );
     },
   };

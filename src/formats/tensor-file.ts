@@ -1,4 +1,5 @@
 /** Tensor files of every format. Reading goes by a file's first bytes, never by its name. */
+
 import { FileError } from '../core/errors.ts';
 import type { HostAllocator, HostTensor } from '../core/host-buffer.ts';
 import {
@@ -12,11 +13,9 @@ import {
   startsWith,
 } from './bytes.ts';
 import { type FileTensor, MAX_TENSORS } from './elements.ts';
+import type { FileFormat } from './names.ts';
 import { encodeNpy, NPY_MAGIC, readNpy } from './npy.ts';
 import { encodeSafetensors, LENGTH_BYTES, readSafetensors } from './safetensors.ts';
-
-export const FILE_FORMATS = ['npy', 'npz', 'safetensors'] as const;
-export type FileFormat = (typeof FILE_FORMATS)[number];
 
 /** One tensor for npy, and named tensors for the other formats. */
 export type Content<T> = T | Map<string, T>;
