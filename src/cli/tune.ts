@@ -1,5 +1,6 @@
 import { type Command, Option } from 'commander';
 import { ArgumentError } from '../core/errors.ts';
+import { decodeText } from '../core/text.ts';
 import { formatMs } from '../dispatch/explanation.ts';
 import { withFile } from '../files/access.ts';
 import { nodeAccess } from '../files/node-access.ts';
@@ -52,7 +53,7 @@ function importFile(api: Ridgepoint, path: string): Promise<ImportedTuning[]> {
     // One byte past the limit is enough to be refused for it.
     const bytes = new Uint8Array(Math.min(file.size, MAX_SNAPSHOT_LENGTH + 1));
     await file.read(bytes, 0);
-    return api.importTuning(new TextDecoder().decode(bytes));
+    return api.importTuning(decodeText(bytes));
   });
 }
 

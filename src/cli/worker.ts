@@ -2,6 +2,7 @@
 import { readFile } from 'node:fs/promises';
 import { hostname } from 'node:os';
 import { type Command, InvalidArgumentError } from 'commander';
+import { decodeText } from '../core/text.ts';
 import { nodePlatform, optionsFromEnvironment } from '../node-platform.ts';
 import { defaultLimits } from '../worker/limits.ts';
 import { type CommonOptions, deviceOption, jsonOption, parseInteger } from './options.ts';
@@ -43,7 +44,7 @@ async function work(options: WorkerOptions): Promise<void> {
   progress('Connecting, and measuring the devices');
   const { offer, stopped, stop } = await serve(worker, name, {
     servers: options.server.split(','),
-    token: tokenFile && (await readFile(tokenFile, 'utf8')).trim(),
+    token: tokenFile && decodeText(await readFile(tokenFile)).trim(),
     credentialsFile: options.credentials,
     tls: tlsCa || tlsCert || tlsKey ? { caFile: tlsCa, certFile: tlsCert, keyFile: tlsKey } : undefined,
   });

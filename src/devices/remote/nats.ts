@@ -2,6 +2,7 @@
 import { readFile } from 'node:fs/promises';
 import { type ConnectionOptions, connect, credsAuthenticator, type NatsConnection } from '@nats-io/transport-node';
 import { DeviceUnavailableError, messageOf } from '../../core/errors.ts';
+import { decodeText } from '../../core/text.ts';
 import type { RemoteOptions } from '../device.ts';
 import { MAX_MESSAGE_BYTES } from './protocol.ts';
 
@@ -13,7 +14,9 @@ export async function connectTo(remote: RemoteOptions, settings: ConnectionOptio
     return await connect({
       servers: [servers].flat(),
       token,
-      authenticator: credentialsFile ? credsAuthenticator(await readFile(credentialsFile)) : undefined,
+      authenticator: credentialsFile
+        ? credsAuthenticator(Buffer.from(decodeText(await readFile(credentialsFile))))
+        : undefined,
       tls,
       timeout: timeoutMs,
       ...settings,
