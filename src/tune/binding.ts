@@ -192,7 +192,6 @@ export class Binding {
   /** Says whether the step's speed has changed so much that decisions about it are out of date. */
   record(ms: number): boolean {
     const { model } = this.station.knowledge;
-    const { traits, dtype, sizes, flops, bytes } = this.job.workload;
     if (this.#timed === 0) this.#forecastMs ??= this.expectedMs;
     if (this.#timed >= FIRST_TIMINGS && ms > 0) model.errors.seen.add(Math.log(ms / this.expectedMs));
     const isSurprise =
@@ -207,19 +206,17 @@ export class Binding {
     const learnedMs = this.#learnedMs;
     if (learnedMs === undefined) return hasDrifted;
     this.expectedMs = learnedMs;
-    this.#observation = {
-      traits,
-      family: this.candidate?.family ?? '',
-      dtype,
-      sizes,
-      flops,
-      bytes,
-      ms: this.expectedMs,
-    };
-    model.observe(this.#observation);
+    if (this.#observation && !hasDrifted) this.#observation.ms = learnedMs;
+    else this.#observe(learnedMs);
     if (this.#timed === FIRST_TIMINGS && this.#forecastMs)
       model.errors.unseen.add(Math.log(this.expectedMs / this.#forecastMs));
     return hasDrifted;
+  }
+
+  #observe(ms: number): void {
+    const { traits, dtype, sizes, flops, bytes } = this.job.workload;
+    this.#observation = { traits, family: this.candidate?.family ?? '', dtype, sizes, flops, bytes, ms };
+    this.station.knowledge.model.observe(this.#observation);
   }
 
   /** A winner that is not among this step's legal candidates is passed over. */
@@ -239,7 +236,7 @@ export class Binding {
   #switchTo(candidate: Candidate | undefined): void {
     if (this.#timed > 0) this.#forecastMs = 0;
     this.candidate = candidate;
-    this.routine = undefined;
+    this.routine = this.#observation = undefined;
     this.timings.keepLatest(0);
     this.#timed = this.#cold = 0;
   }

@@ -40,7 +40,8 @@ const NEAR_DISTANCE = 0.3;
 const RIDGE = 0.15;
 const CLOSE_ENOUGH = Math.log(1.25);
 
-const weightAt = (distance: number): number => 1 / (distance + NEAR_DISTANCE) ** 2;
+const weightAt = (distance: number): number => 1 / ((distance + NEAR_DISTANCE) * (distance + NEAR_DISTANCE));
+const logarithmsOf = (sizes: readonly number[]): Float64Array => new Float64Array(sizes).map(Math.log2);
 const kindOf = (traits: string): string => traits.slice(0, traits.indexOf(' '));
 
 /** An observation with what every prediction would otherwise work out again. Hashes compare faster than texts. */
@@ -49,21 +50,38 @@ interface Point {
   readonly key: string;
   readonly traits: number;
   readonly family: number;
-  readonly logSizes: readonly number[];
+  readonly logSizes: Float64Array;
+  /** What `correction` was worked out for. */
   profile: Profile | undefined;
-  rooflineMs: number;
+  ms: number;
+  correction: number;
 }
 
-/** The first unknown of a small symmetric positive definite system, whose last column is the right-hand side. */
-function solveFirst(rows: number[][]): number {
-  const last = rows.length;
-  for (let pivot = last - 1; pivot > 0; pivot--) {
+/**
+ * The first unknown of a small symmetric positive definite system. Its rows follow each other, each ends with its
+ * right-hand side, and only the upper triangle is filled.
+ */
+function solveFirst(system: Float64Array, unknowns: number): number {
+  const width = unknowns + 1;
+  for (let pivot = unknowns - 1; pivot > 0; pivot--) {
     for (let row = 0; row < pivot; row++) {
-      const factor = rows[row][pivot] / rows[pivot][pivot];
-      for (let column = 0; column <= last; column++) rows[row][column] -= factor * rows[pivot][column];
+      const factor = system[row * width + pivot] / system[pivot * width + pivot];
+      for (let column = row; column < pivot; column++)
+        system[row * width + column] -= factor * system[column * width + pivot];
+      system[row * width + unknowns] -= factor * system[pivot * width + unknowns];
     }
   }
-  return rows[0][last] / rows[0][0];
+  return system[unknowns] / system[0];
+}
+
+/** The natural logarithm of a point's time over its roofline. */
+function correctionOf(point: Point, profile: Profile): number {
+  const { observation } = point;
+  if (point.profile !== profile || point.ms !== observation.ms) {
+    [point.profile, point.ms] = [profile, observation.ms];
+    point.correction = Math.log(observation.ms / rooflineMs(profile, observation));
+  }
+  return point.correction;
 }
 
 export class CostModel {
@@ -87,8 +105,16 @@ export class CostModel {
     const earlier = points.findIndex((point) => point.observation.flops === flops && point.key === key);
     if (earlier >= 0 && !replaces) return;
     if (earlier >= 0 || points.length >= MAX_OBSERVATIONS_PER_KIND) points.splice(Math.max(earlier, 0), 1);
-    const hashes = { traits: hashOfText(traits), family: hashOfText(family) };
-    points.push({ observation, key, ...hashes, logSizes: sizes.map(Math.log2), profile: undefined, rooflineMs: 0 });
+    points.push({
+      observation,
+      key,
+      traits: hashOfText(traits),
+      family: hashOfText(family),
+      logSizes: logarithmsOf(sizes),
+      profile: undefined,
+      ms: Number.NaN,
+      correction: Number.NaN,
+    });
   }
 
   hasEvidence(workload: Workload): boolean {
@@ -97,13 +123,14 @@ export class CostModel {
 
   /** Fits a plane to the neighbours' log corrections, by weighted least squares, and reads it off at the step's sizes. */
   predictMs(profile: Profile, workload: Workload, family: string | undefined): number {
-    const logSizes = workload.sizes.map(Math.log2);
+    const logSizes = logarithmsOf(workload.sizes);
     const traits = hashOfText(workload.traits);
     const familyHash = family === undefined ? undefined : hashOfText(family);
     const unknowns = logSizes.length + 1;
-    const normal = Array.from({ length: unknowns }, () => new Array<number>(unknowns + 1).fill(0));
-    normal[0][0] = weightAt(ROOFLINE_DISTANCE);
-    const terms = new Array<number>(unknowns + 1).fill(1);
+    const width = unknowns + 1;
+    const normal = new Float64Array(unknowns * width);
+    normal[0] = weightAt(ROOFLINE_DISTANCE);
+    const terms = new Float64Array(width).fill(1);
     for (const point of this.#points.get(kindOf(workload.traits)) ?? []) {
       let distance = point.traits === traits ? 0 : OTHER_TRAITS_DISTANCE;
       if (familyHash !== undefined && point.family !== familyHash) distance += OTHER_FAMILY_DISTANCE;
@@ -112,16 +139,15 @@ export class CostModel {
         distance += terms[axis + 1] * terms[axis + 1];
       }
       const weight = weightAt(distance);
-      if (weight < normal[0][0] / 1000) continue;
-      if (point.profile !== profile)
-        Object.assign(point, { profile, rooflineMs: rooflineMs(profile, point.observation) });
-      terms[unknowns] = Math.log(point.observation.ms / point.rooflineMs);
+      if (weight < normal[0] / 1000) continue;
+      terms[unknowns] = correctionOf(point, profile);
       for (let row = 0; row < unknowns; row++) {
-        for (let column = 0; column <= unknowns; column++) normal[row][column] += weight * terms[row] * terms[column];
+        const weighted = weight * terms[row];
+        for (let column = row; column < width; column++) normal[row * width + column] += weighted * terms[column];
       }
     }
-    for (let row = 1; row < unknowns; row++) normal[row][row] += RIDGE * normal[0][0];
-    return rooflineMs(profile, workload) * Math.exp(solveFirst(normal));
+    for (let row = 1; row < unknowns; row++) normal[row * width + row] += RIDGE * normal[0];
+    return rooflineMs(profile, workload) * Math.exp(solveFirst(normal, unknowns));
   }
 
   /** Adds the uncertainty that past errors justify. */
