@@ -48,7 +48,7 @@ await onEveryDevice((device) => {
     },
   );
 
-  // Large enough that GPUs turn the view first, and CPUs go in stages.
+  // Large enough that CPUs go in stages.
   it('runs long rows that lie across memory under each candidate', () =>
     device.checkCandidates([sample([601, 523])], (x) => [x.T.softmax(), x.T.layerNorm()]));
 

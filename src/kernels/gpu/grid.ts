@@ -28,7 +28,7 @@ export interface Grid {
   readonly target: GpuTarget;
   readonly workgroupSize: number;
   readonly groups: number;
-  /** As in `Kernel`. */
+  /** As in `Kernel`. It must follow from the spec and the target. */
   readonly residentGroups?: number;
 }
 
@@ -43,7 +43,7 @@ export function gpuLaunch<Spec>(
   const y = ceilDivide(groups, maxX * z);
   const x = ceilDivide(groups, y * z);
   const folded = x === groups ? undefined : { x: size(x), y: size(y), groups: size(groups) };
-  const whole = { spec, folded, residentGroups };
+  const whole = { spec, folded };
   const generateWhole = (builder: Builder, bound: Bound<typeof whole>): void => {
     const id = builder.builtin('thread');
     const run = (group: Value): void => generate({ builder, target, workgroupSize, id, group }, bound.spec);

@@ -10,7 +10,6 @@ import { matmulRecipes } from './matmul.ts';
 import { poolRecipes } from './pool.ts';
 import { reductionRecipes } from './reduction.ts';
 import { inputsOf } from './rewrite.ts';
-import { rowsRecipes } from './rows.ts';
 import { takeRecipes } from './take.ts';
 import { topKRecipes } from './top-k.ts';
 
@@ -48,9 +47,8 @@ export function gpuRecipes(step: Step, device: GpuTarget): Iterable<Recipe> {
     case 'map':
       return mapRecipes(step, target);
     case 'reduce':
-      return reductionRecipes(step.kind, step, step.inputs.length, target);
     case 'rows':
-      return rowsRecipes(step, target);
+      return reductionRecipes(step.kind, step, step.inputs.length, target);
     case 'matmul':
       return matmulRecipes(step, target);
     case 'attention':

@@ -62,8 +62,6 @@ export type ReductionSchedule = {
   /** Workgroups that share a row. */
   splits: number;
   resident: boolean;
-  /** Has the compiler fit this many workgroups on a compute unit. */
-  crowd?: number;
 };
 
 function isReduce({ kind }: Term): boolean {
@@ -211,6 +209,5 @@ export function reductionLaunch(
     target,
     workgroupSize: workgroup,
     groups: groups * splits,
-    residentGroups: schedule.crowd,
   });
 }

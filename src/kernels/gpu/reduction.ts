@@ -14,7 +14,6 @@ import {
   floorPowerOfTwo,
   occupancyOf,
   range,
-  residentGroups,
   residentThreads,
   usualWorkgroup,
 } from './grid.ts';
@@ -44,8 +43,6 @@ const VECTORS_PER_THREAD = 16;
 const MAX_UNSPLIT_TURNS = 8;
 /** Registers of a row that one thread holds, by choice and at most. */
 const [USUAL_HELD, MAX_HELD] = [16, 32];
-/** The same for a whole row, and the fewest registers that a thread can do with besides. */
-const [MAX_RESIDENT, LEAN_REGISTERS] = [48, 16];
 const MAX_BLOCK = 8;
 const MAX_UNROLL = 8;
 /** Fewer threads than this along a row would each touch a different line of memory. */
@@ -168,17 +165,11 @@ function residentSchedules(arrangement: Arrangement, target: GpuTarget): Reducti
     (workgroup > 2 * usual ? 1.1 : 0);
   return range(Math.log2(ceilPowerOfTwo(vectors)) + 1)
     .map((power) => 2 ** power)
-    .filter((team) => team >= coalesced && ceilDivide(vectors, team) <= Math.min(MAX_HELD, MAX_RESIDENT / perVector))
+    .filter((team) => team >= coalesced && ceilDivide(vectors, team) * perVector <= 2 * MAX_HELD)
     .flatMap((team) => {
       const sizes = new Set((across ? [64] : [usual / 2, usual]).map((least) => Math.max(team * span, least)));
       const unroll = RESIDENT_VECTORS.find((count) => count * team >= vectors) as number;
-      return [...sizes].flatMap((workgroup) => {
-        const schedule = { workgroup, team, lanes, unroll, block: 1, splits: 1, resident: true };
-        const footprint = { workgroupSize: workgroup, registers: LEAN_REGISTERS + unroll * perVector, sharedBytes: 0 };
-        const crowd = residentGroups(target, footprint);
-        // A row's loads do not overlap its arithmetic, so only other workgroups keep memory busy meanwhile.
-        return team >= usual && crowd > 1 ? [{ ...schedule, crowd }, schedule] : [schedule];
-      });
+      return [...sizes].map((workgroup) => ({ workgroup, team, lanes, unroll, block: 1, splits: 1, resident: true }));
     })
     .sort((a, b) => distance(a) - distance(b));
 }
