@@ -93,16 +93,23 @@ export class Race {
       if (trials.size < 2 + RUNNERS_UP && !trials.has(name) && !standings.barred.has(name))
         await this.#guarded(candidate, async () => trials.set(name, await bench.prepare(setup, candidate)));
     }
+    const isUsual = ({ candidate }: Trial): boolean => candidateName(candidate) === candidateName(usual);
     const field = [...trials.values()].map((trial) => ({ trial, times: [] as number[] }));
     for (let round = 0; round < FINAL_ROUNDS.most && field.length > 1; round++) {
       if (this.#rules.isCancelled() || bench.spentMs + field.length * this.#leaderMs > this.#rules.budgetMs) {
         if (round < FINAL_ROUNDS.least) return false;
         break;
       }
-      for (const { trial, times } of field) times.push(await bench.time(trial));
+      for (const { trial, times } of field) {
+        const time = async (): Promise<number> => times.push(await bench.time(trial));
+        // A runner-up that faults the device has to be barred, like any challenger.
+        await (trial === leader || isUsual(trial) ? time() : this.#guarded(trial.candidate, time));
+      }
     }
-    const isUsual = ({ candidate }: Trial): boolean => candidateName(candidate) === candidateName(usual);
-    const results = field.map(({ trial, times }) => ({ trial, ms: quantile(times, 0.5) ?? this.#leaderMs }));
+    const sound = field.filter(
+      ({ trial }) => trial === leader || !standings.barred.has(candidateName(trial.candidate)),
+    );
+    const results = sound.map(({ trial, times }) => ({ trial, ms: quantile(times, 0.5) ?? this.#leaderMs }));
     const usualMs = results.find(({ trial }) => isUsual(trial))?.ms;
     const scoreOf = ({ trial, ms }: (typeof results)[number]): number => (isUsual(trial) ? ms * WINNING_RATIO : ms);
     const [{ trial: best, ms }] = results.sort((a, b) => scoreOf(a) - scoreOf(b));
