@@ -73,7 +73,7 @@ describe.each([
     target === ROOMY ? device.checkCandidates(...CASES[title]) : device.check(...CASES[title]),
   );
 
-  it('turns long rows of a transposed view before it normalises them', () =>
+  it('normalises long rows of a transposed view', () =>
     device.check([viewed('swapped', [17, 515], 'f16')], (x) => x.layerNorm()));
 
   it('reorders a reused filter once', () => device.checkCandidates(...CASES['convolves tap by tap'], { reuse: true }));
